@@ -1,0 +1,30 @@
+"""Attacks on classifiers. Each is a frozen object of settings: `attack(model, inputs, labels)` gives a result."""
+
+from flashover.attacks.apgd import APGD
+from flashover.attacks.audit import Audit
+from flashover.attacks.base import Attack, BudgetAttack, MinimisingAttack
+from flashover.attacks.carlini_wagner import CarliniWagnerL2
+from flashover.attacks.engine.prepared import PreparedModel
+from flashover.attacks.minimum_norm import MinimumNorm
+from flashover.attacks.outside import FunctionAttack
+from flashover.attacks.pgd import FGSM, PGD
+from flashover.attacks.result import AttackResult
+from flashover.attacks.square import Square
+from flashover.attacks.szegedy import Szegedy
+
+__all__ = [
+    "APGD",
+    "FGSM",
+    "PGD",
+    "Attack",
+    "AttackResult",
+    "Audit",
+    "BudgetAttack",
+    "CarliniWagnerL2",
+    "FunctionAttack",
+    "MinimisingAttack",
+    "MinimumNorm",
+    "PreparedModel",
+    "Square",
+    "Szegedy",
+]

@@ -1,0 +1,245 @@
+"""What every attack shares: checking the input, running the search, and the referee's verdict."""
+
+import math
+from abc import ABC, abstractmethod
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from flashover.attacks.engine import checks, goal, randomness, referee
+from flashover.attacks.engine.goal import Goal
+from flashover.attacks.engine.isolation import Model, isolated
+from flashover.attacks.engine.norms import BudgetNorm
+from flashover.attacks.engine.prepared import PreparedModel
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.search import Search
+from flashover.attacks.engine.space import Space
+from flashover.attacks.result import AttackResult
+from flashover.attacks.searches.gradient_free import rescue_blind
+from flashover.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(ABC):
+    """Settings for one way of fooling a classifier.
+
+    Args:
+        bounds: The lowest and highest value of an input.
+        levels: Keeps examples on a grid of this many values between the bounds; 256 gives valid 8-bit images.
+        seed: With a sample's index, decides every random number drawn for it.
+    """
+
+    bounds: tuple[float, float] = (0.0, 1.0)
+    levels: int | None = None
+    seed: int = 0
+
+    positive: ClassVar[tuple[str, ...]] = ()
+    """The settings that must be above zero."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bounds", tuple(float(bound) for bound in self.bounds))
+        valid = len(self.bounds) == 2 and -math.inf < self.bounds[0] < self.bounds[1] < math.inf
+        require(valid, f"bounds must be a finite (low, high), not {self.bounds}.")
+        require(self.levels is None or self.levels >= 2, f"levels must be 2 or more, not {self.levels}.")
+        for setting in fields(self):
+            value, choices = getattr(self, setting.name), getattr(setting.type, "__args__", ())
+            if choices and isinstance(choices[0], str):
+                require(value in choices, f"{setting.name} must be one of {', '.join(choices)}, not {value!r}.")
+            if setting.name in self.positive and value is not None:
+                require(0 < value < math.inf, f"{setting.name} must be above zero, not {value}.")
+
+    @property
+    @abstractmethod
+    def space(self) -> Space:
+        """Where this attack's examples lie, and the norm that measures them."""
+
+    @abstractmethod
+    def search(self, search: Search) -> None:
+        """The algorithm."""
+
+    @property
+    def extra_margin(self) -> float:
+        """The lead, in logits, that an example needs beyond being misclassified."""
+        return 0.0
+
+    def __call__(
+        self,
+        model: Model | PreparedModel,
+        inputs: Tensor,
+        labels: Tensor | None = None,
+        targets: Tensor | None = None,
+        *,
+        indices: Tensor | None = None,
+    ) -> AttackResult:
+        """Attacks a batch.
+
+        Args:
+            model: A module or function from inputs to logits.
+            inputs: Shape (samples, ...), within `bounds`.
+            labels: The true classes; by default the model's own predictions.
+            targets: The classes to reach; by default any wrong one will do.
+            indices: The samples' places in their data set, which seed their random numbers; by default 0, 1, 2...
+        """
+        return self._run(self._search_and_rescue, model, inputs, labels, targets, indices)
+
+    def judge(
+        self,
+        model: Model | PreparedModel,
+        inputs: Tensor,
+        adversarial: Tensor,
+        labels: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> AttackResult:
+        """The referee's verdict on examples that were made elsewhere, under this attack's budget, bounds and grid."""
+        require(adversarial.shape == inputs.shape, "The examples must be shaped like the inputs.")
+
+        def offer(search: Search) -> None:
+            search.best = adversarial.detach().reshape(len(inputs), -1)[search.samples.position].to(search.best)
+            search.unjudged = search.everyone
+
+        return self._run(offer, model, inputs, labels, targets, None)
+
+    def identity(self) -> dict[str, Any]:
+        """Plain data that tells this attack from any other."""
+        settings = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        plain = {k: v if isinstance(v, int | float | str | tuple | None) else repr(v) for k, v in settings.items()}
+        return {"class_path": f"{type(self).__module__}.{type(self).__qualname__}", "init_args": plain}
+
+    def _search_and_rescue(self, search: Search) -> None:
+        self.search(search)
+        rescue_blind(search)
+
+    def _run(
+        self,
+        algorithm: Callable[[Search], None],
+        model: Model | PreparedModel,
+        inputs: Tensor,
+        labels: Tensor | None,
+        targets: Tensor | None,
+        indices: Tensor | None,
+    ) -> AttackResult:
+        checks.check_inputs(inputs, self.bounds)
+        prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
+        with isolated(prepared.model, inputs.device, self.seed):
+            inputs = inputs.detach().clone(memory_format=torch.contiguous_format)
+            while True:
+                try:
+                    samples = self._samples(prepared, inputs, labels, targets, indices)
+                    return self._result(algorithm, prepared, inputs.shape, samples, Goal(targets is not None))
+                except torch.OutOfMemoryError:
+                    if prepared.capacity == 1:
+                        raise
+                    prepared.capacity = max(1, min(prepared.capacity, 4 * len(inputs)) // 2)
+
+    def _samples(
+        self,
+        model: PreparedModel,
+        inputs: Tensor,
+        labels: Tensor | None,
+        targets: Tensor | None,
+        indices: Tensor | None,
+    ) -> Rows:
+        model.examine(inputs)
+        logits = model.logits(inputs)
+        checks.check_logits(logits)
+        label = checks.checked_classes(logits.argmax(1) if labels is None else labels, logits, "labels")
+        margin = model.required_margin(inputs, logits)
+        return Rows(
+            clean=inputs.view(len(inputs), -1),
+            clean_logits=logits,
+            label=label,
+            anchor=label if targets is None else checks.checked_classes(targets, logits, "targets"),
+            verdict_margin=self.extra_margin + margin,
+            needed=self.extra_margin + referee.SAFETY * margin,
+            scale=goal.spread(logits).clamp_min(1e3 * margin),
+            key=self._keys(inputs, indices),
+            position=torch.arange(len(inputs), device=inputs.device),
+        )
+
+    def _keys(self, inputs: Tensor, indices: Tensor | None) -> Tensor:
+        indices = torch.arange(len(inputs)) if indices is None else indices
+        require(len(indices) == len(inputs), f"There are {len(indices)} indices for {len(inputs)} inputs.")
+        return randomness.sample_keys(self.seed, indices.to(inputs.device))
+
+    def _result(
+        self, algorithm: Callable[[Search], None], model: PreparedModel, shape: torch.Size, samples: Rows, aim: Goal
+    ) -> AttackResult:
+        clean_prediction = samples.clean_logits.argmax(1)
+        adversarial, prediction = samples.clean.clone(), clean_prediction.clone()
+        success = aim.met_by(clean_prediction, samples.anchor[:, 0])
+        queries, notes = torch.ones_like(prediction), list(model.notes)
+        todo = (~success).nonzero()[:, 0]
+        for attempt in range(2):
+            if not len(todo):
+                break
+            rows = samples[todo]
+            if attempt:
+                # The referee overruled the search on these: go again on the user's own model, and aim further.
+                model, rows.needed = model.plain(), 3 * rows.needed - 2 * self.extra_margin
+            search = Search(model, rows, shape[1:], self.space, aim)
+            algorithm(search)
+            verdict = referee.judge(search)
+            won = todo[verdict.success]
+            success[won], adversarial[won] = True, search.best[verdict.success]
+            prediction[todo] = verdict.prediction
+            queries[todo] += search.calls[:, 0].long()
+            notes += search.notes
+            todo = todo[search.solved & ~verdict.success]
+        if self.space.eps is None and not success.all():
+            notes.append(
+                "Some samples were never fooled. With no budget, that is the attack's failure, not robustness."
+            )
+        return AttackResult(
+            adversarial=adversarial.view(shape),
+            success=success,
+            distance=self.space.distance(adversarial, samples.clean)[:, 0].where(success, torch.inf),
+            queries=queries * model.draws,
+            labels=samples.label[:, 0],
+            clean_prediction=clean_prediction,
+            adversarial_prediction=prediction,
+            notes=tuple(dict.fromkeys(notes)),
+        )
+
+
+@dataclass(frozen=True)
+class BudgetAttack(Attack):
+    """An attack that asks whether each sample can be fooled within a fixed distance.
+
+    Args:
+        eps: The largest perturbation allowed, in the inputs' units.
+        norm: How a perturbation is measured.
+    """
+
+    eps: float
+    norm: BudgetNorm = "linf"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.eps < math.inf, f"eps must be zero or more, not {self.eps}.")
+        width = self.bounds[1] - self.bounds[0]
+        require(
+            self.norm != "linf" or self.eps <= width,
+            f"eps is {self.eps}, more than the whole range of the inputs. For pixel levels, write {self.eps:g}/255.",
+        )
+        if self.levels is not None:
+            require(
+                not 0 < self.eps < width / (self.levels - 1) * (1 - 1e-5),
+                f"eps is {self.eps}, less than one of the {self.levels} levels, so no input could be changed.",
+            )
+
+    @property
+    def space(self) -> Space:
+        return Space(self.norm, self.eps, self.bounds, self.levels)
+
+
+@dataclass(frozen=True)
+class MinimisingAttack(Attack):
+    """An attack that looks for each sample's smallest perturbation; in L2 unless it says otherwise."""
+
+    @property
+    def space(self) -> Space:
+        return Space("l2", None, self.bounds, self.levels)

@@ -1,0 +1,68 @@
+"""The L2 attack of Carlini and Wagner (2017)."""
+
+from dataclasses import dataclass
+
+import torch
+
+from flashover.attacks.base import MinimisingAttack
+from flashover.attacks.engine.norms import size
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.search import Search
+from flashover.attacks.searches import adam
+from flashover.attacks.searches.minimise import conclude
+from flashover.attacks.searches.penalty import abort_if_stalled, bisect_weight, squash, unsquash
+from flashover.errors import require
+
+
+@dataclass(frozen=True)
+class CarliniWagnerL2(MinimisingAttack):
+    """Minimises ‖x' − x‖₂² + c · max(κ − margin(x'), 0) over x' = mid + half · tanh(w), with a c for each sample.
+
+    Args:
+        search_steps: How many values of c to try.
+        steps: The most Adam steps for each.
+        initial_const: The first c.
+        confidence: κ, the lead in logits that an example needs.
+        rate: Adam's learning rate.
+        abort_early: Ends a sample's steps once its loss stops falling.
+        finish: Ends with a short walk along the boundary, which tightens the distances and fools the rest.
+    """
+
+    search_steps: int = 5
+    steps: int = 500
+    initial_const: float = 1e-3
+    confidence: float = 0.0
+    rate: float = 0.01
+    abort_early: bool = True
+    finish: bool = True
+
+    positive = ("search_steps", "steps", "initial_const", "rate")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.confidence >= 0, f"confidence must be zero or more, not {self.confidence}.")
+
+    @property
+    def extra_margin(self) -> float:
+        return self.confidence
+
+    def search(self, search: Search) -> None:
+        def step(r: Rows) -> None:
+            # tanh(w) = 2 · sigmoid(2w) − 1, and the sigmoid is quicker, so `w` here is twice the paper's.
+            r.x, slope = squash(search.space, r.w)
+            margin, gradient = search.gradient(r, r.x, lambda logits: search.goal.margin(logits, r.anchor))
+            delta, lacking = r.x - r.clean, (r.needed - margin).clamp_min(0)
+            r.peak_margin = torch.maximum(r.peak_margin, margin)
+            if self.abort_early:
+                abort_if_stalled(r, size(delta, "l2") ** 2 + r.weight * lacking, self.steps)
+            half_gradient = delta.addcmul_(r.weight * (lacking > 0), gradient, value=-0.5).mul_(slope)
+            r.w = adam.descend(r, r.w, half_gradient, 2 * self.rate)
+
+        def minimise(rows: Rows) -> Rows:
+            # `w` carries over from one c to the next: pixels at a bound need hundreds of steps to leave it.
+            adam.reset(rows)
+            return search.run(step, rows, self.steps)
+
+        rows = search.rows()
+        rows.w = unsquash(search.space, rows.clean, 5e-7)
+        conclude(search, bisect_weight(rows, minimise, self.initial_const, self.search_steps), refine=self.finish)

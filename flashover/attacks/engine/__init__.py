@@ -1,0 +1,1 @@
+"""Everything under an attack that is not its algorithm."""

@@ -1,0 +1,70 @@
+"""Refusing data that would make an attack's result meaningless."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from flashover.errors import InputError, require
+
+
+def check_inputs(inputs: Tensor, bounds: tuple[float, float]) -> None:
+    require(isinstance(inputs, Tensor), f"Inputs must be a tensor, not a {type(inputs).__name__}.")
+    require(
+        inputs.ndim >= 1 and inputs.numel(), f"There is nothing to attack in inputs of shape {tuple(inputs.shape)}."
+    )
+    require(inputs.is_floating_point(), f"Inputs are {inputs.dtype}. Convert them to float, as in `inputs / 255`.")
+    require(
+        inputs.dtype in (torch.float32, torch.float64),
+        f"Inputs are {inputs.dtype}, which is too coarse to hold a perturbation. Use float32; mixed precision is fine.",
+    )
+    check_finite(inputs)
+    if (inputs.clamp(*bounds) != inputs).any():
+        raise InputError(
+            f"Inputs range from {inputs.min():.4g} to {inputs.max():.4g}, outside the bounds {bounds}. If they are "
+            "normalised, move the normalisation into the network (flashover.networks.Normalised); else set `bounds`."
+        )
+
+
+def check_finite(inputs: Tensor) -> None:
+    if not inputs.sum().isfinite() and not inputs.isfinite().all():
+        raise InputError(f"Input {_first(~inputs.isfinite())} of the batch holds NaN or infinity.")
+
+
+@contextmanager
+def fitting(inputs: Tensor) -> Iterator[None]:
+    """Explains the failure of a network's first pass over `inputs`."""
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, AssertionError, ValueError) as error:
+        shape = tuple(inputs.shape[1:])
+        raise InputError(f"The network does not fit the data ({inputs.dtype}, shape {shape}): {error}") from error
+
+
+def check_logits(logits: Tensor) -> None:
+    broken = logits.isnan() | logits.isposinf()
+    if broken.any():
+        raise InputError(f"The model returns NaN or infinity for clean input {_first(broken)}.")
+
+
+def checked_classes(classes: Tensor, logits: Tensor, what: str) -> Tensor:
+    """`classes` as a column on the logits' device."""
+    classes, (samples, count) = torch.as_tensor(classes, device=logits.device), logits.shape
+    require(
+        classes.shape in ((samples,), (samples, 1)),
+        f"The {what} have shape {tuple(classes.shape)}; expected one class index for each of the {samples} inputs.",
+    )
+    require((classes == classes.long()).all(), f"The {what} must be whole class indices.")
+    low, high = int(classes.min()), int(classes.max())
+    require(
+        low >= 0 and high < count,
+        f"The {what} range from {low} to {high}, but the model has {count} outputs, for classes 0 to {count - 1}.",
+    )
+    return classes.long().view(-1, 1).clone()
+
+
+def _first(flags: Tensor) -> int:
+    return int(flags.nonzero()[0, 0])

@@ -1,0 +1,241 @@
+"""A user's model, examined once and made ready for any number of attacks."""
+
+import copy
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashover.attacks.engine import checks, goal, randomness, tuning
+from flashover.attacks.engine.isolation import Model, isolated
+from flashover.attacks.engine.readout import Readout, Unmasking, are_probabilities
+from flashover.errors import require
+from flashover.networks.outputs import logits_in
+
+Network = Callable[[Tensor], Tensor]
+log = logging.getLogger(__name__)
+
+SEARCH_DRAWS, JUDGE_DRAWS = 8, 32
+_PROBE_SAMPLES = 4
+# Copying and checking a network costs about as much as this many passes of one sample.
+_TUNE_AFTER_PASSES = 200
+# Compile once the work done would have paid for it several times; counted, not timed, so that runs repeat.
+_COMPILE_AFTER_MULTIPLICATIONS = {"cuda": 1e15, "cpu": 1e14}
+
+
+class PreparedModel:
+    """Pass one in place of the model to share the set-up between calls, for as long as the weights stay the same.
+
+    `judge` is the user's own model. `exact` agrees with it to rounding, and `coarse` well enough to steer by.
+
+    Args:
+        model: A module or function from inputs to logits.
+        fast: False keeps every pass on the user's own model: no copy, reduced precision, compilation or graph.
+    """
+
+    def __init__(self, model: Model, fast: bool = True) -> None:
+        self.model, self.fast = model, fast
+        self.notes: list[str] = []
+        self.on_passes: Callable[[int], object] | None = None
+        self.anatomy = tuning.Anatomy()
+        self.readout = Readout()
+        self.random = False
+        self.capacity = 1
+        self.judge: Network = self._read(model)
+        self.exact = self.coarse = self.judge
+        self._probe: Tensor | None = None
+        self._passes = 0
+        self._tuned = self._compiled = False
+
+    @property
+    def draws(self) -> int:
+        """How many calls of a random model make one step's logits."""
+        return SEARCH_DRAWS if self.random else 1
+
+    @property
+    def frozen(self) -> Network:
+        """A full-precision network that leaves no `.grad` on the user's weights, whoever calls `backward`."""
+        if (
+            self.exact is not self.judge
+            or self.random
+            or not isinstance(self.model, nn.Module)
+            or _scripted(self.model)
+        ):
+            return self.exact
+        return self._read(tuning.tune(self.model, self.anatomy, fold=False, channels_last=False, half=None))
+
+    def plain(self) -> "PreparedModel":
+        """The same model with every pass on the judge."""
+        plain = copy.copy(self)
+        plain.fast, plain.exact, plain.coarse = False, self.judge, self.judge
+        return plain
+
+    def examine(self, inputs: Tensor) -> None:
+        """Finds the model's size and faults, the first time that inputs of this kind are seen."""
+        if self._probe is not None and self._probe.shape[1:] == inputs.shape[1:]:
+            return
+        probe = inputs[:_PROBE_SAMPLES]
+        random_state = torch.get_rng_state()
+        scores = self._first_pass(probe)
+        self.readout = Readout(probabilities=are_probabilities(scores), rounds=self._rounds(probe))
+        self.judge = self.exact = self.coarse = once = self._read(self.model)
+        self.capacity = self._rows_at_once(probe)
+        self.notes, self._probe, self._tuned = [], probe, False
+        with torch.no_grad():
+            logits = once(probe.clone())
+            self.random = not torch.equal(random_state, torch.get_rng_state()) or _differ(logits, once(probe.clone()))
+            if self.random:
+                self.judge = self.exact = partial(_averaged, once, JUDGE_DRAWS)
+                self.coarse = partial(_averaged, once, SEARCH_DRAWS)
+                self.capacity = max(1, self.capacity // SEARCH_DRAWS)
+                self.notes.append(f"The model is random, so it was judged by its mean over {JUDGE_DRAWS} draws.")
+            elif len(probe) > 2 and _differ(logits[:2], once(probe[:2].clone()), slack=100):
+                self.capacity = 1
+                self.notes.append("The model's answer depends on the rest of its batch, so each sample ran alone.")
+        if self.readout.probabilities:
+            self.notes.append("The model returns probabilities, so their logarithms were attacked.")
+        if self.readout.rounds:
+            self.notes.append("The model rounds, which zeroes its gradients, so they were passed straight through.")
+
+    def logits(self, inputs: Tensor, network: Network | None = None) -> Tensor:
+        """The judge's logits, or another network's, for any number of inputs."""
+        with torch.no_grad():
+            # A model may write into its input.
+            return torch.cat([(network or self.judge)(part.clone()) for part in inputs.split(self.capacity)])
+
+    def clean_logits(self, inputs: Tensor, seed: int = 0) -> Tensor:
+        """The judge's logits, for a caller outside an attack."""
+        with isolated(self.model, inputs.device, seed):
+            self.examine(inputs := inputs.clone())
+            return self.logits(inputs)
+
+    def required_margin(self, inputs: Tensor, logits: Tensor) -> Tensor:
+        """The lead that makes a verdict repeat: above rounding, and three standard errors for a random model."""
+        margin = goal.rounding_margin(logits)
+        if self.random:
+            top = logits.topk(2).indices
+            once = self._read(self.model)
+            leads = torch.cat([self.logits(inputs, once).gather(1, top).diff() for _ in range(JUDGE_DRAWS)], 1)
+            margin = margin + 3 * leads.std(1, keepdim=True) / JUDGE_DRAWS**0.5
+        return margin
+
+    def expect(self, passes: int) -> None:
+        """Tunes the model if that many further passes repay it."""
+        if self.fast and not self._tuned and self._passes + passes >= _TUNE_AFTER_PASSES:
+            self._tuned = True
+            if isinstance(self.model, nn.Module) and not self.random and self.anatomy.layers:
+                self._tune(self.model)
+        assert self._probe is not None
+        enough = _COMPILE_AFTER_MULTIPLICATIONS.get(self._probe.device.type, torch.inf)
+        if self.fast and not self._compiled and self._passes * self.anatomy.multiplications > enough:
+            self.compile()
+
+    def count(self, passes: int) -> None:
+        self._passes += passes
+        if self.on_passes is not None:
+            self.on_passes(passes)
+
+    def compile(self) -> None:
+        """Compiles the network that takes most of the passes, if it can be and then still agrees."""
+        self._compiled = True
+        eager, precise = self.coarse, self.coarse is self.exact
+        compiled = self._if_it_agrees(lambda: torch.compile(eager, dynamic=True), precise)
+        if compiled is not None:
+            self.coarse = compiled
+            self.exact = compiled if precise else self.exact
+
+    def _read(self, model: Model) -> Network:
+        return partial(self.readout, model)
+
+    def _first_pass(self, probe: Tensor) -> Tensor:
+        outputs = []
+
+        def run() -> None:
+            with torch.no_grad():
+                outputs.append(logits_in(self.model(probe.clone()), len(probe)))
+
+        with checks.fitting(probe):
+            if isinstance(self.model, nn.Module) and not _scripted(self.model):
+                self.anatomy = tuning.dissect(self.model, run, len(probe))
+            else:
+                run()
+        require(outputs[0].is_floating_point(), f"The model returned {outputs[0].dtype} values, not logits.")
+        return outputs[0]
+
+    def _rounds(self, probe: Tensor) -> bool:
+        try:
+            with Unmasking() as seen:
+                self.model(probe.clone().requires_grad_().clone())
+        except RuntimeError:
+            # It leaves PyTorch, through NumPy for instance, and so has no gradient at all.
+            self.model = partial(_without_gradient, self.model)
+        return seen.rounded
+
+    def _rows_at_once(self, probe: Tensor) -> int:
+        """Enough rows to fill a GPU, or as many as keep a CPU's work in its cache."""
+        floats = max(self.anatomy.activations, 4 * probe[0].numel())
+        if probe.device.type != "cpu":
+            return max(8, min(4096, 2**29 // floats))
+        # Freeing one large block makes glibc reuse smaller ones, where it would map fresh pages at every step.
+        torch.empty(31 << 20, dtype=torch.uint8)
+        return max(8, min(512, 6_000_000 // floats // 16 * 16))
+
+    def _tune(self, network: nn.Module) -> None:
+        assert self._probe is not None
+
+        def build(fold: bool, channels_last: bool, half: torch.dtype | None) -> Network:
+            return self._read(tuning.tune(network, self.anatomy, fold=fold, channels_last=channels_last, half=half))
+
+        half = tuning.reduced_precision(self._probe.device, self.anatomy)
+        for fold, channels_last in ((True, True), (True, False), (False, True)):
+            exact = self._if_it_agrees(partial(build, fold, channels_last, None), precise=True)
+            if exact is not None:
+                self.exact = self.coarse = exact
+                if half is not None and self._probe.dtype == torch.float32:
+                    self.coarse = self._if_it_agrees(partial(build, fold, channels_last, half), precise=False) or exact
+                return
+
+    def _if_it_agrees(self, build: Callable[[], Network], precise: bool) -> Network | None:
+        assert self._probe is not None
+        # Flat regions of an image tie in max-pooling, and layouts break ties differently.
+        keys = randomness.sample_keys(0, torch.arange(len(self._probe), device=self._probe.device))
+        noise = randomness.uniform(keys, self._probe[0].numel()).view_as(self._probe).to(self._probe.dtype)
+        low, high = self._probe.aminmax()
+        probe = self._probe.lerp(low + (high - low) * noise, 0.02)
+        try:
+            network = build()
+            expected, expected_gradient = _logits_and_gradient(self.judge, probe)
+            logits, gradient = _logits_and_gradient(network, probe)
+        except Exception as error:  # any network may refuse any of the changes
+            log.debug("A faster copy of the model failed: %r", error)
+            return None
+        allowed = goal.rounding_margin(expected) / 2 if precise else 0.05 * goal.spread(expected).mean()
+        close = ((logits == expected) | ((logits - expected).abs() <= allowed)).all()
+        alignment = F.cosine_similarity(gradient, expected_gradient, eps=1e-30).mean()
+        return network if close and alignment > (0.99 if precise else 0.9) else None
+
+
+def _logits_and_gradient(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    inputs = inputs.clone().requires_grad_()
+    logits = network(inputs.clone())
+    return logits.detach(), torch.autograd.grad(logits[:, :2].diff().sum(), inputs)[0].flatten(1)
+
+
+def _differ(a: Tensor, b: Tensor, slack: float = 1) -> bool:
+    return bool(((a - b).abs() > slack * goal.rounding_margin(a)).any())
+
+
+def _averaged(network: Network, draws: int, inputs: Tensor) -> Tensor:
+    return torch.stack([network(inputs.clone()) for _ in range(draws)]).mean(0)
+
+
+def _without_gradient(model: Model, inputs: Tensor) -> object:
+    with torch.no_grad():
+        return model(inputs.detach())
+
+
+def _scripted(network: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in network.modules())

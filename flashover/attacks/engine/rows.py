@@ -1,0 +1,38 @@
+"""The state of a search: named tensors that share their first axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+
+class Rows:
+    """One row for each trajectory. A step assigns new tensors to the fields and never writes into one."""
+
+    def __init__(self, **fields: Tensor) -> None:
+        vars(self).update(fields)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor: ...
+        def __setattr__(self, name: str, value: Tensor) -> None: ...
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def __getitem__(self, which: Tensor | slice) -> Rows:
+        if isinstance(which, slice):
+            return Rows(**{name: field[which] for name, field in vars(self).items()})
+        chosen = which.nonzero()[:, 0] if which.dtype == torch.bool else which
+        return Rows(**{name: field.index_select(0, chosen) for name, field in vars(self).items()})
+
+    def full(self, value: float) -> Tensor:
+        """A column holding `value` in every row, in the inputs' type."""
+        return self.clean.new_full((len(self), 1), value)
+
+    @staticmethod
+    def join(parts: Sequence[Rows]) -> Rows:
+        return Rows(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})

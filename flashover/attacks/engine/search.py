@@ -1,0 +1,243 @@
+"""What an attack's algorithm works with: model calls, the best example so far, and the loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from flashover.attacks.engine import norms, randomness
+from flashover.attacks.engine.goal import Goal, others
+from flashover.attacks.engine.graphs import Step
+from flashover.attacks.engine.loop import iterate
+from flashover.attacks.engine.prepared import Network, PreparedModel
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.space import Space
+
+Loss = Callable[[Tensor], Tensor]
+
+
+class Search:
+    """One attack on the samples of one batch that are not yet fooled.
+
+    Inputs are flat, (rows, features), and anything that is one number a row is a column. Every point that the model
+    sees is a candidate. Its score is its distance if it fools the model and infinity if not or, under a budget, the
+    margin that it still lacks. The lowest score wins.
+
+    Args:
+        model: The model under attack.
+        samples: `clean` inputs, their `clean_logits`, the `anchor` class of the goal, the margin `needed`, the
+            logits' `scale`, and a random `key`.
+        shape: The shape of one input.
+        space: Where examples may lie.
+        goal: What they must achieve.
+        training_loss: For adversarial training, which wants each row's last point and stops for nothing.
+    """
+
+    def __init__(
+        self,
+        model: PreparedModel,
+        samples: Rows,
+        shape: torch.Size,
+        space: Space,
+        goal: Goal,
+        training_loss: Callable[[Tensor, Rows], Tensor] | None = None,
+    ) -> None:
+        self.model, self.samples, self.shape, self.space, self.goal = model, samples, shape, space, goal
+        self.training_loss = training_loss
+        self.best = samples.clean.clone()
+        self.score = samples.full(torch.inf)
+        self.calls = samples.full(0)
+        self.gradients = samples.full(0)
+        self.bad_gradients = samples.full(0)
+        self.unjudged = torch.zeros(len(samples), dtype=torch.bool, device=self.best.device)
+        self.notes: list[str] = []
+        self._network: Network = model.exact
+        self._space = space
+
+    @property
+    def solved(self) -> Tensor:
+        if self.training_loss is not None:
+            return ~self.everyone
+        return self.score[:, 0] < (torch.inf if self.space.eps is None else 0)
+
+    @property
+    def everyone(self) -> Tensor:
+        return torch.ones_like(self.unjudged)
+
+    @property
+    def blind(self) -> Tensor:
+        """Samples whose gradients were mostly zero or not finite."""
+        return (2 * self.bad_gradients > self.gradients)[:, 0]
+
+    def rows(self, which: Tensor | None = None, stream: int = 0) -> Rows:
+        """New trajectories at the clean inputs, for a mask or list of samples; by default the unsolved ones.
+
+        Each `stream` has random numbers of its own.
+        """
+        which = ~self.solved if which is None else which
+        slot = which.nonzero()[:, 0] if which.dtype == torch.bool else which
+        rows = self.samples[slot]
+        rows.slot, rows.key = slot, randomness.derive(rows.key, stream)
+        rows.x = rows.best = rows.clean
+        rows.score, rows.margin = rows.full(torch.inf), rows.full(-torch.inf)
+        rows.calls = rows.gradients = rows.bad_gradients = rows.full(0)
+        return rows
+
+    def restarted(self, rows: Rows) -> Rows:
+        """New trajectories from where `rows` stand, with no memory of a best point."""
+        fresh = self.rows(rows.slot)
+        fresh.x = rows.x
+        return fresh
+
+    def rivals(self, count: int, which: Tensor | None = None, stream: int = 0) -> Rows:
+        """As `rows`, with one row for each of a sample's `count` likeliest wrong classes, as `rival`."""
+        rows = self.rows(which, stream)
+        count = 1 if self.goal.targeted else min(count, rows.clean_logits.shape[1] - 1)
+        ranked = others(rows.clean_logits, rows.anchor).topk(count).indices
+        rows = rows[torch.arange(len(rows), device=ranked.device).repeat_interleave(count)]
+        rows.rival, rows.rank = ranked.reshape(-1, 1), torch.arange(len(rows), device=ranked.device) % count
+        rows.key = randomness.derive(rows.key, rows.rival)
+        return rows
+
+    def logits(self, rows: Rows, x: Tensor) -> Tensor:
+        """Calls the model at `x`, without gradients."""
+        x = self._space.snap(x, rows.clean)
+        with torch.no_grad():
+            logits = self._network(x.view(-1, *self.shape).clone())
+        self._observe(rows, x, logits)
+        return logits
+
+    def gradient(self, rows: Rows, x: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
+        """Calls the model at `x`; returns `loss` of the logits, and its gradient with non-finite entries zeroed."""
+        x = self._space.snap(x, rows.clean).detach().requires_grad_()
+        logits = self._network(x.view(-1, *self.shape).clone())
+        value = loss(logits) if self.training_loss is None else self.training_loss(logits, rows)
+        gradient = None
+        if value.requires_grad:
+            # Dividing by the logits' scale keeps a GPU's float16 backward pass in range.
+            seed = 256 / rows.scale if x.is_cuda else torch.ones_like(rows.scale)
+            (gradient,) = torch.autograd.grad(value, x, seed.to(value.dtype), allow_unused=True)
+            gradient = gradient / seed if gradient is not None and x.is_cuda else gradient
+        gradient = torch.zeros_like(x) if gradient is None else gradient
+        length = norms.size(gradient, "l2")
+        rows.gradients = rows.gradients + 1
+        rows.bad_gradients = rows.bad_gradients + ~((length > 0) & (length < torch.inf))
+        self._observe(rows, x.detach(), logits.detach())
+        return value.detach(), gradient.nan_to_num_(0, 0, 0)
+
+    def run(self, step: Step, rows: Rows, steps: int, *, exact: bool = False, on_grid: bool = False) -> Rows:
+        """Steps each row until it is `done`, `steps` are taken or, under a budget, its sample is broken.
+
+        Args:
+            step: Advances the rows. It must not make the host wait: no `item()`, no branch on a tensor.
+            rows: Where to start.
+            steps: The most steps for a row.
+            exact: Keeps to full precision, for steps that must find the boundary itself.
+            on_grid: Rounds each point of a minimising search to `levels`. Under a budget, points always are.
+        """
+        if not len(rows) or not steps:
+            return rows
+        self.model.expect(len(rows) * steps)
+        self._network = self.model.exact if exact else self.model.coarse
+        off_grid = self.space.eps is None and self.space.levels is not None and not on_grid
+        self._space = replace(self.space, levels=None) if off_grid else self.space
+        rows = rows[:]
+        rows.calls = rows.gradients = rows.bad_gradients = rows.full(0)
+        cheap = self.best.device.type != "cpu" or 0 < self.model.anatomy.multiplications < 3e6
+
+        def review(live: Rows, real: Tensor) -> Tensor:
+            self.model.count(len(live) * interval)
+            return self._broken(live, real)
+
+        interval = math.gcd(steps, 10 if self.best.device.type != "cpu" else 5 if cheap else 1)
+        capture = self.model.fast and not self.model.random
+        rows = iterate(
+            step, rows, steps, capacity=self.model.capacity, check_every=interval, review=review, capture=capture
+        )
+        for name in ("calls", "gradients", "bad_gradients"):
+            getattr(self, name).index_add_(0, rows.slot, getattr(rows, name))
+        if not off_grid:
+            self._keep_best(rows)
+        return rows
+
+    def evaluate(self, rows: Rows, *, on_grid: bool = False) -> Rows:
+        """Calls the model once at each row's `x`, in full precision."""
+
+        def step(r: Rows) -> None:
+            self.logits(r, r.x)
+
+        return self.run(step, rows, 1, exact=True, on_grid=on_grid)
+
+    def submit(self, rows: Rows, x: Tensor) -> None:
+        """Hands the last points of unsolved samples to the referee, which saves calling the model on them twice."""
+        open_rows = ~self.solved[rows.slot]
+        slot = rows.slot[open_rows]
+        self.best[slot] = self.space.snap(x[open_rows], rows.clean[open_rows])
+        self.unjudged[slot] = True
+
+    def note(self, line: str) -> None:
+        if line not in self.notes:
+            self.notes.append(line)
+
+    def _score(self, rows: Rows, x: Tensor, margin: Tensor) -> Tensor:
+        if self.space.eps is None:
+            return torch.where(margin > rows.needed, self.space.distance(x, rows.clean), torch.inf)
+        return (rows.needed - margin).nan_to_num(torch.inf, torch.inf)
+
+    def _observe(self, rows: Rows, x: Tensor, logits: Tensor) -> None:
+        rows.calls = rows.calls + 1
+        rows.margin = self.goal.margin(logits, rows.anchor)
+        score = self._score(rows, x, rows.margin)
+        rows.best = torch.where(score < rows.score, x, rows.best)
+        rows.score = torch.minimum(score, rows.score)
+
+    def _confirmed_score(self, rows: Rows) -> Tensor:
+        """The score of each row's best point in full precision."""
+        if self._network is self.model.exact:
+            return rows.score
+        logits = self.model.logits(rows.best.view(-1, *self.shape), self.model.exact)
+        self.calls.index_add_(0, rows.slot, rows.full(1))
+        return self._score(rows, rows.best, self.goal.margin(logits, rows.anchor))
+
+    def _broken(self, live: Rows, real: Tensor) -> Tensor:
+        """Records the samples that `live` has broken within the budget, and says which rows they free."""
+        if self.space.eps is None or self.training_loss is not None:
+            return torch.zeros_like(real)
+        claims = ((live.score[:, 0] < 0) & real & ~self.solved[live.slot]).nonzero()[:, 0]
+        if len(claims):
+            claimed = live[claims]
+            score = self._confirmed_score(claimed)
+            live.score[claims] = score
+            self._merge(claimed, score)
+        return self.solved[live.slot]
+
+    def _keep_best(self, rows: Rows) -> None:
+        if self.space.eps is not None:
+            rows = rows[~self.solved[rows.slot]]
+            self._merge(rows, rows.score if self.training_loss is not None else rows.score.clamp_min(0))
+            return
+        rows = rows[(rows.score < self.score[rows.slot])[:, 0]]
+        if len(rows):
+            self._merge(rows, self._confirmed_score(rows))
+
+    def _merge(self, rows: Rows, score: Tensor) -> None:
+        winners = lowest_of_each(rows.slot, score)
+        winners = winners[(score[winners] < self.score[rows.slot[winners]])[:, 0]]
+        self.best[rows.slot[winners]] = rows.best[winners]
+        self.score[rows.slot[winners]] = score[winners]
+
+
+def rank_within(slot: Tensor, score: Tensor) -> Tensor:
+    """Each row's place, from 0, among the rows of its sample when they are sorted by `score`."""
+    order = score[:, 0].argsort(stable=True)
+    order = order[slot[order].argsort(stable=True)]
+    grouped = slot[order]
+    places = torch.arange(len(slot), device=slot.device) - torch.searchsorted(grouped, grouped)
+    return torch.empty_like(places).scatter_(0, order, places)
+
+
+def lowest_of_each(slot: Tensor, score: Tensor) -> Tensor:
+    """The index of each sample's lowest-scoring row."""
+    return (rank_within(slot, score) == 0).nonzero()[:, 0]

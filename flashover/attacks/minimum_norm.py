@@ -1,0 +1,94 @@
+"""The smallest perturbation, with nothing to tune."""
+
+from dataclasses import dataclass
+
+from flashover.attacks.base import MinimisingAttack
+from flashover.attacks.engine import norms
+from flashover.attacks.engine.norms import Norm
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.search import Search
+from flashover.attacks.engine.space import Space
+from flashover.attacks.searches.boundary import walk
+from flashover.attacks.searches.gradient_free import search_without_gradients
+from flashover.attacks.searches.minimise import (
+    best_of,
+    fool_the_rest,
+    leaders,
+    nearest_rivals,
+    promise,
+    settle,
+    start_afresh,
+)
+
+# Sparse and sign steps converge more slowly than L2 ones.
+_PACE: dict[Norm, float] = {"l2": 1.0, "linf": 1.4, "l1": 1.8}
+# Once a pixel has moved this share of its range, the model's shape near the clean input says little about the optimum.
+_FAR: dict[Norm, float] = {"l2": 0.25, "linf": 0.25, "l1": 0.8}
+
+
+@dataclass(frozen=True)
+class MinimumNorm(MinimisingAttack):
+    """Finds each sample's smallest perturbation, so that one run gives the accuracy at every budget.
+
+    It races the nearest wrong classes along the decision boundary. Samples that end far from their input, or that are
+    still improving, get further searches of other kinds.
+
+    Args:
+        norm: How a perturbation is measured.
+        effort: Scales the number of steps and restarts: more gives tighter distances.
+    """
+
+    norm: Norm = "l2"
+    effort: float = 1.0
+
+    positive = ("effort",)
+
+    @property
+    def space(self) -> Space:
+        return Space(self.norm, None, self.bounds, self.levels)
+
+    def search(self, search: Search) -> None:
+        racers = self._race(search)
+        raced = best_of(search, racers)
+        best = self._explore(search, raced)
+        # The race goes on unless another search has overtaken it.
+        racers = racers[(promise(racers) < 1.05 * best.score[racers.slot])[:, 0] | best.score[racers.slot, 0].isinf()]
+        overtaken = (best.score < raced.score)[:, 0]
+        raced_on = walk(search, racers, self._steps(15), (0.4, 0.01), to_rival=True)
+        walked = walk(search, best[overtaken], self._steps(10), (0.3, 0.01))
+        best = self._while_improving(search, best, fool_the_rest(search, best_of(search, best, raced_on, walked)))
+        settle(search, best, self.effort)
+        if not search.solved.all():
+            search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
+
+    def _steps(self, steps: int) -> int:
+        return max(2, round(steps * self.effort * _PACE[self.norm]))
+
+    def _race(self, search: Search) -> Rows:
+        wider = max(1.0, self.effort)
+        rows = nearest_rivals(search, round(20 * wider), round(4 * wider**0.5), 1 + 0.6 * wider)
+        rows = walk(search, rows, self._steps(5), (1, 0.7), to_rival=True)
+        rows = leaders(rows, promise(rows), round(2 * wider**0.5), 1 + 0.15 * wider)
+        rows = walk(search, rows, self._steps(5), (0.7, 0.4), to_rival=True)
+        return leaders(rows, promise(rows), 2, 1 + 0.03 * wider)
+
+    def _explore(self, search: Search, best: Rows) -> Rows:
+        """Independent searches for the samples that ended far away, for as long as each one gains on the last."""
+        far = norms.size(best.x - best.clean, "linf") > _FAR[self.norm] * search.space.width
+        hard = (far | best.score.isinf())[:, 0]
+        for stream in range(round((3 if self.norm == "l1" else 2) * max(1.0, self.effort) ** 0.5)):
+            before = best.score
+            best = best_of(search, best, start_afresh(search, best[hard], self._steps(30), stream))
+            hard &= ((best.score < (1 - 0.05 / self.effort) * before) | best.score.isinf())[:, 0]
+        return best
+
+    def _while_improving(self, search: Search, before: Rows, best: Rows) -> Rows:
+        """More steps for the samples whose last walk still gained much."""
+        improving = (best.score < (1 - 0.08 / self.effort) * before.score)[:, 0]
+        for extra in range(4):
+            if extra == 2 and improving.any():
+                search.note("Some samples were still improving at the end, so they were given more steps.")
+            before = best
+            best = best_of(search, best, walk(search, best[improving], self._steps(15), (0.3, 0.01)))
+            improving &= (best.score < 0.98 * before.score)[:, 0]
+        return best

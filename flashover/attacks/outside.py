@@ -1,0 +1,69 @@
+"""An attack written elsewhere, held to the same referee."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from flashover.attacks.base import Attack
+from flashover.attacks.engine.norms import Norm
+from flashover.attacks.engine.search import Search
+from flashover.attacks.engine.space import Space
+from flashover.errors import require
+
+
+@dataclass(frozen=True)
+class FunctionAttack(Attack):
+    """Runs `function(model, inputs, labels) -> adversarial`. When targeted, it is given the targets as `labels`.
+
+    Args:
+        function: The attack.
+        eps: The budget that its examples must keep to, if it has one.
+        norm: How a perturbation is measured.
+    """
+
+    function: Callable[..., Tensor]
+    eps: float | None = None
+    norm: Norm = "l2"
+
+    @property
+    def space(self) -> Space:
+        return Space(self.norm, self.eps, self.bounds, self.levels)
+
+    def search(self, search: Search) -> None:
+        rows, space = search.rows(), search.space
+        search.model.expect(100 * len(rows))
+        model = _Counted(search.model.frozen)
+        inputs = rows.clean.view(-1, *search.shape)
+        found = self.function(model, inputs.clone(), rows.anchor[:, 0].clone())
+        require(
+            isinstance(found, Tensor) and found.shape == inputs.shape,
+            "An outside attack must return one tensor, shaped like its inputs.",
+        )
+        search.calls += model.samples // len(rows)
+        found = found.detach().to(inputs).reshape(len(rows), -1)
+        valid = Space(self.norm, self.eps, self.bounds, None).holds(found, rows.clean)[:, 0]
+        if not valid.all():
+            search.note(
+                "Some of the outside attack's examples were not finite, in bounds and within budget, so failed."
+            )
+        rows, found = rows[valid], found[valid]
+        # Minimising attacks stop on the boundary itself, a hair short of the margin that the referee asks.
+        for stretch in (0, 1e-3, 1e-2):
+            rows.x = space.clip(found + stretch * (found - rows.clean))
+            if self.eps is not None and self.norm != "l1":
+                rows.x = space.project(rows.x, rows.clean)
+            tried = search.evaluate(rows, on_grid=True)
+            near = ~search.solved[rows.slot] & (tried.margin > -rows.needed)[:, 0]
+            rows, found = rows[near], found[near]
+
+
+class _Counted(nn.Module):
+    def __init__(self, network: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.network, self.samples = network, 0
+        self.eval()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self.samples += len(inputs)
+        return self.network(inputs)

@@ -1,0 +1,47 @@
+"""The fast gradient sign method (Goodfellow et al. 2015) and projected gradient descent (Madry et al. 2018)."""
+
+from dataclasses import dataclass
+
+from flashover.attacks.base import BudgetAttack
+from flashover.attacks.engine.search import Search
+from flashover.attacks.searches.ascent import ascend, cross_entropy, start_at_random
+
+
+@dataclass(frozen=True)
+class FGSM(BudgetAttack):
+    """One steepest step of size `eps` up the cross-entropy."""
+
+    def search(self, search: Search) -> None:
+        rows = ascend(search, search.rows(), cross_entropy(search), 1, lambda _: self.eps, exact=True)
+        search.submit(rows, rows.x)
+
+
+@dataclass(frozen=True)
+class PGD(BudgetAttack):
+    """Steepest steps up the cross-entropy, each projected into the budget. A sample stops at its first success.
+
+    Args:
+        steps: The most steps in each restart.
+        step_size: By default 2.5 · eps / steps.
+        restarts: How many times to start.
+        random_start: Starts from a random point within the budget. Every restart but the first always does.
+    """
+
+    steps: int = 40
+    step_size: float | None = None
+    restarts: int = 1
+    random_start: bool = True
+
+    positive = ("steps", "step_size", "restarts")
+
+    def search(self, search: Search) -> None:
+        step_size = self.step_size or 2.5 * self.eps / self.steps
+        for restart in range(self.restarts):
+            rows = search.rows(stream=restart)
+            if self.random_start or restart:
+                rows = start_at_random(search, rows)
+            rows = ascend(search, rows, cross_entropy(search), self.steps, lambda _: step_size)
+            if self.restarts == 1:
+                search.submit(rows, rows.x)
+            else:
+                search.evaluate(rows[~search.solved[rows.slot]])

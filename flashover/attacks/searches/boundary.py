@@ -1,0 +1,150 @@
+"""Walking along the decision boundary toward the clean input.
+
+Each step shrinks the perturbation in its norm's own way, then moves along the gradient just far enough to meet the
+linearised boundary inside the box. The share that is shrunk away, the `rate`, anneals from 1 toward 0.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flashover.attacks.engine.norms import TINY, Norm, dot, project, size, soft_threshold
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.search import Search
+from flashover.attacks.engine.space import Space
+from flashover.attacks.searches.annealing import cosine
+
+_MOMENTUM = 0.3
+# Steps aim this share of their distance past the plane, and further while the rate is high.
+_OVERSHOOT = 5e-4
+_DUAL: dict[Norm, Norm] = {"l2": "l2", "linf": "l1", "l1": "linf"}
+
+
+@dataclass(frozen=True)
+class Plane:
+    """The boundary as seen from one point: it is met where `gradient · delta` reaches `level`."""
+
+    space: Space
+    clean: Tensor
+    delta: Tensor
+    gradient: Tensor
+    level: Tensor
+    shortfall: Tensor
+    distance: Tensor
+    reach: Tensor
+    """The signed distance to the plane, along the pixels that the box leaves free."""
+
+    def lacking(self, x: Tensor) -> Tensor:
+        return self.level - dot(self.gradient, x - self.clean)
+
+
+def walk(
+    search: Search,
+    rows: Rows,
+    steps: int,
+    rates: tuple[float, float],
+    *,
+    to_rival: bool = False,
+    exact: bool = False,
+    on_grid: bool = False,
+) -> Rows:
+    """Walks each row from its `x`, and leaves in `estimate` the distance at which it expects the boundary."""
+    space, goal = search.space, search.goal
+    move = {"l2": _move_l2, "linf": _move_linf, "l1": _move_l1}[space.norm]
+
+    def step(r: Rows) -> None:
+        def lead(logits: Tensor) -> Tensor:
+            return goal.toward(logits, r.anchor, r.rival) if to_rival else goal.margin(logits, r.anchor)
+
+        margin, gradient = search.gradient(r, r.x, lead)
+        # Unit gradients make every quantity below a distance, whatever the scale of the logits.
+        length = size(gradient, "l2").clamp_min(TINY)
+        gradient, shortfall = gradient / length, ((r.needed - margin) / length).nan_to_num(0).clamp(-1e9, 1e9)
+        rate = cosine(r.age, steps, *rates).to(gradient.dtype)
+        r.heading = gradient.lerp(r.heading, _MOMENTUM)
+        plane = _plane(space, r, gradient, torch.zeros_like(shortfall) if on_grid else shortfall)
+        r.estimate = plane.distance + plane.reach
+        moved = move(plane, r.x, r.heading, rate)
+        r.x = _stretch_on_grid(space, r, moved, gradient, shortfall, rate) if on_grid else moved
+
+    rows = rows[:]
+    rows.heading, rows.estimate = torch.zeros_like(rows.clean), rows.full(torch.inf)
+    return search.run(step, rows, steps, exact=exact, on_grid=on_grid)
+
+
+def _free(space: Space, x: Tensor, direction: Tensor) -> Tensor:
+    """`direction`, less the pixels that it would push out of the box."""
+    nudge = 1e-3 * space.width
+    return direction.sign().mul_(nudge).add_(x).clamp_(*space.bounds).sub_(x).abs_().mul_(direction).mul_(1 / nudge)
+
+
+def _plane(space: Space, r: Rows, gradient: Tensor, shortfall: Tensor) -> Plane:
+    delta = r.x - r.clean
+    slope = size(_free(space, r.x, gradient), _DUAL[space.norm]).clamp_min(1e-6)
+    level = dot(gradient, delta) + shortfall
+    return Plane(space, r.clean, delta, gradient, level, shortfall, size(delta, space.norm), shortfall / slope)
+
+
+def _move_l2(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
+    space, shrink = plane.space, 0.3 * rate
+    shrunk = x.lerp(plane.clean, shrink)
+    overshoot = (_OVERSHOOT + 0.01 * rate) * (plane.distance + plane.reach).abs()
+    lacking = plane.shortfall + shrink * (plane.level - plane.shortfall) + overshoot
+    heading = _free(space, shrunk, heading * lacking.sign())
+    # A nearly flat gradient puts the plane far away, where it means little.
+    limit = plane.distance.clamp_min(0.5 * space.width) * rate.sqrt() / size(heading, "l2").clamp_min(TINY)
+    first = (lacking / dot(plane.gradient, heading)).nan_to_num(0).clamp_min(0).minimum(limit)
+    # The box cuts some of that step; the secant makes up for it.
+    gained = dot(plane.gradient, space.clip(shrunk.addcmul(first, heading)).sub_(shrunk))
+    second = (first * lacking / gained).nan_to_num(0).clamp_min(0).minimum(limit)
+    return space.clip(shrunk.addcmul_(second, heading))
+
+
+def _move_linf(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
+    space = plane.space
+    radius = torch.where(plane.distance > 0, plane.distance, plane.reach.clamp(0, 0.3 * space.width))
+    pushed = project(plane.delta.addcmul(rate * radius, heading.sign()), radius, "linf")
+    moved = space.clip(plane.clean + pushed)
+    pull = plane.gradient * _free(space, moved, pushed)
+    slope = torch.maximum(pull.sum(1, keepdim=True), 0.3 * size(pull, "l1")).clamp_min(TINY)
+    # Sign steps gain less than the plane promises, except for the first.
+    lacking = plane.lacking(moved).lerp(plane.shortfall, 0.5 * (plane.distance > 0) * rate.sqrt().clamp_max(1))
+    growth = (lacking / slope + _OVERSHOOT + 0.01 * rate).clamp(-0.1 * rate.sqrt() - 0.01, rate.sqrt())
+    return space.clip(plane.clean.addcmul(1 + growth, pushed))
+
+
+def _move_l1(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
+    space = plane.space
+    threshold = 0.6 * rate * torch.maximum(size(plane.delta, "linf"), plane.reach.clamp(0, space.width))
+    heading = heading * (threshold / size(_free(space, x, heading), "linf").clamp_min(TINY))
+    steepness = plane.level.abs() / (plane.distance + plane.reach).abs().clamp_min(TINY)
+    overshoot = (_OVERSHOOT + 0.05 * rate) * plane.distance * steepness
+
+    def after(push: Tensor) -> Tensor:
+        pushed = plane.delta.addcmul(push, heading)
+        return space.clip(soft_threshold(pushed, threshold).add_(plane.clean))
+
+    low, high = torch.zeros_like(rate), torch.full_like(rate, 8)
+    lack_low, lack_high = (plane.lacking(after(end)) + overshoot for end in (low, high))
+    for _ in range(4):
+        middle = (low + high) / 2
+        lack = plane.lacking(after(middle)) + overshoot
+        short = lack > 0
+        low, lack_low = torch.where(short, middle, low), torch.where(short, lack, lack_low)
+        high, lack_high = torch.where(short, high, middle), torch.where(short, lack_high, lack)
+    return after(low.lerp(high, (lack_low / (lack_low - lack_high).clamp_min(TINY)).clamp(0, 1)))
+
+
+def _stretch_on_grid(space: Space, r: Rows, moved: Tensor, gradient: Tensor, shortfall: Tensor, rate: Tensor) -> Tensor:
+    """The least multiple of the new perturbation that, once rounded, meets the plane through the last rounded point."""
+    delta = moved - r.clean
+    seen = dot(gradient, space.round(r.x) - r.clean)
+    level = seen + shortfall + _OVERSHOOT * seen.abs()
+    # Stretching must be able to reach the first level from a perturbation far below it.
+    most = (space.width / (space.levels or 2) / size(delta, "linf").clamp_min(1e-12)).clamp_min(1) * 2
+    scale = most
+    for halving in range(1, 10):
+        trial = scale - most * 0.5**halving
+        scale = torch.where(dot(gradient, space.round(r.clean.addcmul(trial, delta)) - r.clean) >= level, trial, scale)
+    return space.clip(r.clean.addcmul(scale, delta))

@@ -1,0 +1,20 @@
+"""The remedy for samples on which gradients say nothing."""
+
+from torch import Tensor
+
+from flashover.attacks.engine.search import Search
+from flashover.attacks.searches.squares import square_search
+
+_STEPS = 2500
+
+
+def search_without_gradients(search: Search, which: Tensor, reason: str) -> None:
+    if which.any():
+        search.note(f"{reason}, so those also had a gradient-free search.")
+        square_search(search, search.rows(which, stream=-1), _STEPS)
+
+
+def rescue_blind(search: Search) -> None:
+    """For the samples whose gradients were mostly zero or not finite, unless they are already broken within a budget."""
+    blind = search.blind if search.space.eps is None else search.blind & ~search.solved
+    search_without_gradients(search, blind, "Some samples had zero or NaN gradients")

@@ -1,0 +1,91 @@
+"""The stages that minimising attacks are made of."""
+
+import torch
+from torch import Tensor
+
+from flashover.attacks.engine import norms
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.search import Search, lowest_of_each, rank_within
+from flashover.attacks.searches.boundary import walk
+from flashover.attacks.searches.primal_dual import explore
+
+
+def leaders(rows: Rows, cost: Tensor, most: int, within: float) -> Rows:
+    """Each sample's `most` cheapest rows, among those that cost at most `within` times its cheapest."""
+    lowest = cost.new_zeros(int(rows.slot.max()) + 1 if len(rows) else 0)
+    lowest.scatter_reduce_(0, rows.slot, cost[:, 0], "amin", include_self=False)
+    rank = rank_within(rows.slot, cost)
+    return rows[(rank == 0) | ((rank < most) & (cost[:, 0] <= within * lowest[rows.slot]))]
+
+
+def promise(rows: Rows) -> Tensor:
+    """The distance that a walk has reached, or expects to."""
+    return torch.minimum(rows.score, rows.estimate.abs())
+
+
+def nearest_rivals(search: Search, count: int, most: int, within: float) -> Rows:
+    """Rows aimed at the classes whose boundaries look nearest from the clean input, one step along."""
+    rows = walk(search, search.rivals(count, search.everyone), 1, (1, 1), to_rival=True)
+    return leaders(rows, promise(rows), most, within)
+
+
+def best_of(search: Search, *groups: Rows) -> Rows:
+    """A new row for each sample in `groups`, at the nearest fooling point that they saw, or else where one ended."""
+    ends = Rows.join([Rows(slot=g.slot, score=g.score, x=torch.where(g.score.isinf(), g.x, g.best)) for g in groups])
+    ends = ends[lowest_of_each(ends.slot, ends.score)]
+    rows = search.rows(ends.slot)
+    rows.x, rows.best, rows.score = ends.x, ends.x, ends.score
+    return rows
+
+
+def start_afresh(search: Search, best: Rows, steps: int, stream: int) -> Rows:
+    """An independent search from a random point, for the samples of `best`."""
+    space, rows = search.space, search.rows(best.slot, stream)
+    if space.norm != "linf":
+        return walk(search, best_of(search, explore(search, rows, steps)), steps // 6, (0.3, 0.1))
+    radius = best.score.clamp_max(space.width / 2)
+    rows.x = space.clip(rows.clean + radius * norms.random_in_ball(rows.key, rows.x.shape[1], "linf"))
+    return walk(search, rows, steps, (1, 0.03))
+
+
+def fool_the_rest(search: Search, best: Rows) -> Rows:
+    """Longer and longer searches for the samples that nothing has fooled yet."""
+    for stream, steps in enumerate((40, 80, 160), start=100):
+        best = best_of(search, best, start_afresh(search, best[best.score[:, 0].isinf()], steps, stream))
+    return best
+
+
+def settle(search: Search, best: Rows, effort: float = 1) -> None:
+    """Comes to rest on the boundary in full precision, and on the grid if there is one."""
+    on_grid = search.space.levels is not None
+    steps, rates = (max(5, round(20 * effort)), (0.5, 0.05)) if on_grid else (3, (0.02, 0.002))
+    rows = walk(search, search.restarted(best), steps, rates, exact=True, on_grid=on_grid)
+    # A point that only reduced precision has called a success may need more than a nudge.
+    for rate in (0.02, 0.2, 1.0):
+        behind = search.score[rows.slot] > (torch.inf if on_grid else 1.02 * best.score)
+        again = (best.score.isfinite() & (behind | search.score[rows.slot].isinf()))[:, 0]
+        rows, best = rows[again], best[again]
+        rows = walk(search, rows, 10, (rate, rate / 4), exact=True, on_grid=on_grid)
+
+
+def conclude(search: Search, rows: Rows, *, refine: bool) -> None:
+    """Ends an attack whose own steps have left `rows`. With `refine`, a short walk tightens and completes them."""
+    best = best_of(search, rows)
+    if refine:
+        # A penalty method follows the runner-up class, whose boundary need not be the nearest.
+        rivals = walk(search, nearest_rivals(search, 20, 2, 1.1), 10, (1, 0.05), to_rival=True)
+        best = fool_the_rest(search, best_of(search, best, rivals))
+        settle(search, best_of(search, walk(search, best, 15, (0.3, 0.01))))
+    elif search.space.levels is not None:
+        settle(search, best[best.score[:, 0].isfinite()])
+    else:
+        _outlast_rounding(search, best[best.score[:, 0].isfinite()])
+
+
+def _outlast_rounding(search: Search, best: Rows) -> None:
+    """Stretches the successes that reduced precision saw and full precision does not."""
+    for stretch in (0.005, 0.02, 0.1):
+        best = best[(search.score[best.slot] > 1.01 * best.score)[:, 0]]
+        rows = search.restarted(best)
+        rows.x = search.space.clip(rows.x + stretch * (rows.x - rows.clean))
+        search.evaluate(rows)

@@ -1,0 +1,48 @@
+"""What Carlini-Wagner and Szegedy share: a weight on the model's loss for each sample, found by bisection."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.space import Space
+
+_LARGEST_WEIGHT = 1e10
+
+
+def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, rounds: int) -> Rows:
+    """Runs `minimise` with each row's `weight`: ten times larger until it fools the model, then by bisection."""
+    rows.weight, low, high = rows.full(first), rows.full(0), rows.full(_LARGEST_WEIGHT)
+    for number in range(rounds):
+        if rounds >= 10 and number == rounds - 1:
+            rows.weight = high
+        rows.peak_margin, rows.last_loss = rows.full(-torch.inf), rows.full(torch.inf)
+        rows = minimise(rows)
+        fooled = rows.peak_margin > rows.needed
+        low, high = torch.where(fooled, low, rows.weight), torch.where(fooled, rows.weight, high)
+        rows.weight = torch.where(high < _LARGEST_WEIGHT, (low + high) / 2, (10 * rows.weight).clamp_max(high))
+    return rows
+
+
+def abort_if_stalled(rows: Rows, loss: Tensor, steps: int) -> None:
+    """Ends the rows whose loss fell by less than 1e-4 of itself over the last tenth of the steps."""
+    due = rows.age % max(1, steps // 10) == 0
+    stalled = rows.last_loss - loss < 1e-4 * loss.abs()
+    # Adam's first steps raise the loss, so the first tenth is never the last.
+    rows.done = rows.done | (due & stalled & (rows.age > steps // 10))
+    rows.last_loss = torch.where(due, loss, rows.last_loss)
+
+
+def unsquash(space: Space, x: Tensor, inset: float) -> Tensor:
+    """The inverse of `squash`, with `x` held that share of the range inside the box."""
+    return torch.logit((x - space.bounds[0]) / space.width, inset)
+
+
+def squash(space: Space, w: Tensor) -> tuple[Tensor, Tensor]:
+    """A sigmoid from the real line onto the box, and its derivative."""
+    share = torch.sigmoid(w)
+    slope = share.addcmul(share, share, value=-1)
+    if space.bounds == (0, 1):
+        return share, slope
+    return space.clip(space.bounds[0] + space.width * share), space.width * slope

@@ -1,0 +1,89 @@
+"""The attack of Szegedy et al. (2013)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashover.attacks.base import MinimisingAttack
+from flashover.attacks.engine.norms import TINY, size
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.search import Search
+from flashover.attacks.engine.space import Space
+from flashover.attacks.searches import adam, lbfgs
+from flashover.attacks.searches.minimise import conclude
+from flashover.attacks.searches.penalty import abort_if_stalled, bisect_weight, squash, unsquash
+
+
+@dataclass(frozen=True)
+class Szegedy(MinimisingAttack):
+    """Minimises c · ‖x' − x‖₂ + CE(x', target), or c · ‖x' − x‖₂ − CE(x', label), and keeps the smallest success.
+
+    Args:
+        c: A fixed weight for the norm. By default each sample's is searched for, starting from 10.
+        optimizer: Adam, or the paper's L-BFGS.
+        box: How x' stays within bounds: projection after each step, a clamp in the forward pass, or a sigmoid.
+        search_steps: How many values of c to try.
+        steps: The most steps for each.
+        rate: Adam's learning rate; by default 1% of the inputs' range, or 0.1 behind the sigmoid.
+        finish: Ends with a short walk along the boundary; by default only when c is searched for.
+    """
+
+    c: float | None = None
+    optimizer: Literal["adam", "lbfgs"] = "adam"
+    box: Literal["projection", "clamp", "sigmoid"] = "projection"
+    search_steps: int = 5
+    steps: int = 100
+    rate: float | None = None
+    finish: bool | None = None
+
+    positive = ("c", "search_steps", "steps", "rate")
+
+    def search(self, search: Search) -> None:
+        space, goal = search.space, search.goal
+        rate = self.rate or (0.1 if self.box == "sigmoid" else 0.01 * space.width)
+        keep = space.clip if self.box == "projection" else lambda w: w
+
+        def step(r: Rows) -> None:
+            def model_loss(logits: Tensor) -> Tensor:
+                # The cross-entropy, in a form that keeps its tiny gradient on a confident model.
+                odds = goal.log_odds(logits, r.anchor)
+                return F.softplus(-odds) if goal.targeted else -F.softplus(odds)
+
+            r.x, slope = self._inside_box(space, r.w)
+            loss, gradient = search.gradient(r, r.x, model_loss)
+            r.peak_margin = torch.maximum(r.peak_margin, r.margin)
+            delta, c = r.x - r.clean, 1 / r.weight
+            distance = size(delta, "l2")
+            loss, gradient = loss + c * distance, gradient.addcmul(c / distance.clamp_min(TINY), delta) * slope
+            if self.optimizer == "lbfgs":
+                r.w = lbfgs.advance(r, r.w, loss, gradient, keep)
+            else:
+                r.w = keep(adam.descend(r, r.w, gradient, rate))
+            if self.c is None:
+                abort_if_stalled(r, loss, self.steps)
+            if not goal.targeted:
+                # −CE has no floor, so past the boundary the distance only grows.
+                r.done = r.done | (r.margin > r.needed + r.scale)
+
+        def minimise(rows: Rows) -> Rows:
+            rows.w = unsquash(space, rows.clean, 1e-3) if self.box == "sigmoid" else rows.clean
+            if self.optimizer == "lbfgs":
+                lbfgs.reset(rows, rows.w)
+            else:
+                adam.reset(rows)
+            # A line search compares losses, which reduced precision blurs.
+            return search.run(step, rows, self.steps, exact=self.optimizer == "lbfgs")
+
+        rounds = self.search_steps if self.c is None else 1
+        rows = bisect_weight(search.rows(), minimise, 1 / (self.c or 10), rounds)
+        conclude(search, rows, refine=self.c is None if self.finish is None else self.finish)
+
+    def _inside_box(self, space: Space, w: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The input for `w`, and its derivative."""
+        if self.box == "sigmoid":
+            return squash(space, w)
+        x = space.clip(w)
+        return x, (x == w) if self.box == "clamp" else 1.0

@@ -1,0 +1,6 @@
+"""Callbacks for Lightning's Trainer."""
+
+from flashover.callbacks.attack import AttackCallback
+from flashover.callbacks.checkpointing import AtomicCheckpointIO, LastCheckpoint
+
+__all__ = ["AtomicCheckpointIO", "AttackCallback", "LastCheckpoint"]

@@ -1,0 +1,60 @@
+"""The `flashover` command. Nothing heavy is imported until a command needs it."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from flashover import __version__
+from flashover.errors import InputError
+
+# Each command's module, and its line of help.
+COMMANDS = {
+    "demo": ("demo", "train a small victim and attack it; needs no network"),
+    "fit": ("trainer", "train a victim, a copy of one, or an AdvExGAN"),
+    "validate": ("trainer", "evaluate and attack a model on the validation data"),
+    "test": ("trainer", "evaluate and attack a model on the test data"),
+    "recipes": ("recipes", "list the recipes that --config takes by name"),
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: flashover COMMAND [options]\n\nMeasures how easily a model is fooled or copied.\n\n"
+        f"{commands}\n\n`flashover COMMAND --help` lists a command's options, and `flashover --version` the version."
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"flashover {__version__}" if command == "--version" else usage())
+        return
+    try:
+        if command not in COMMANDS:
+            raise InputError(f"There is no command {command!r}.{suggestion(command, list(COMMANDS))}")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # for the classes that a user names
+        importlib.import_module(f"flashover.cli.{COMMANDS[command][0]}").run(command, arguments)
+    except Exception as error:
+        cause = _users_fault(error)
+        if cause is None:
+            raise
+        print(f"flashover: error: {cause}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def suggestion(given: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(given, known, 1)
+    return f" Did you mean {close[0]}?" if close else f" There are: {', '.join(known)}."
+
+
+def _users_fault(error: BaseException | None) -> BaseException | None:
+    """The error in a chain that the user can put right, since the parser wraps what a constructor raises."""
+    while error is not None:
+        if isinstance(error, InputError | OSError) or type(error).__name__ == "MisconfigurationException":
+            return error
+        error = error.__cause__
+    return None

@@ -1,0 +1,82 @@
+"""Flashover's additions to jsonargparse: fractions, short errors, and networks that remember their arguments."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jsonargparse
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser
+from torch import nn
+
+from flashover.attacks import Attack
+from flashover.errors import InputError, require
+from flashover.networks.descriptions import remember
+
+_FRACTION = re.compile(r"\s*(\d+\.?\d*)\s*/\s*(\d*[1-9]\d*\.?\d*)\s*")
+# In these, 2026/10 is a folder.
+_TEXT_OPTION = re.compile(r"(root|path|dir|name|config|pool|victim|classifier|weights|version|cache|out|target)$")
+
+
+def as_number(option: str, value: Any) -> Any:
+    """`value`, with each 8/255 in it worked out."""
+    if isinstance(value, dict):
+        return {key: as_number(str(key), item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_number(option, item) for item in value]
+    match = _FRACTION.fullmatch(value) if isinstance(value, str) and not _TEXT_OPTION.search(option) else None
+    return float(match[1]) / float(match[2]) if match else value
+
+
+def options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
+    """Each option and its value, whether they were joined by `=` or by a space."""
+    remaining = list(arguments)
+    while remaining:
+        option, joined, value = remaining.pop(0).partition("=")
+        if joined:
+            yield option, value
+        elif option.startswith("-") and remaining and not re.match(r"--|-[a-z]$", remaining[0]):
+            yield option, remaining.pop(0)
+        else:
+            yield option, None
+
+
+def joined(option: str, value: str | None) -> str:
+    return option if value is None else f"{option}={as_number(option, value)}"
+
+
+class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"parser_mode": "flashover", **kwargs})
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        lines = [line.strip(" -") for line in message.splitlines() if line.strip()]
+        raise InputError(" ".join(dict.fromkeys(lines))[:700]) from None
+
+
+def _load(text: str) -> Any:
+    loaded = jsonargparse.get_loader("yaml")(text)
+    return as_number("", loaded) if isinstance(loaded, dict | list) else loaded
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """A config file, or one written out on the command line."""
+    try:
+        config = _load(source if source.startswith("{") else Path(source).read_text(encoding="utf-8-sig"))
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise InputError(f"{source} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
+    require(isinstance(config, dict), f"{source} holds no settings.")
+    return config
+
+
+def _instantiate(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    built = kind(*args, **kwargs)
+    remember(built, kind, kwargs)
+    return built
+
+
+jsonargparse.set_loader("flashover", _load, exceptions=(yaml.YAMLError,))
+jsonargparse.set_dumper("flashover", lambda data: yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
+jsonargparse.set_parsing_settings(subclasses_enabled=[Attack])
+jsonargparse.add_instantiator(_instantiate, nn.Module)

@@ -1,0 +1,74 @@
+"""Turning what a checkpoint says of its run into options, which those that the user types then override."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from flashover.errors import require
+from flashover.networks.checkpoints import read_tensors, stored_part
+from flashover.networks.descriptions import Description, constructor_parameters, resolve
+
+_RESUMED_TRAINER_OPTIONS = ("max_epochs", "max_steps", "precision", "check_val_every_n_epoch", "gradient_clip_val")
+
+
+def stored_options(path: str, command: str, typed: list[str], trust: Collection[str]) -> list[str]:
+    """`typed` names the options that the user gave."""
+    checkpoint = read_tensors(path)
+    require(
+        isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint,
+        f"{path} is not a Lightning checkpoint. For a file of weights, use --model.network and --model.weights.",
+    )
+    if "flashover" not in checkpoint:
+        require("--model" in typed or "--config" in typed, f"{path} was not written by Flashover, so give --model too.")
+        return []
+    stored = stored_part(checkpoint, path)
+    arguments = dict(stored["model"]["init_args"] or {})
+    networks = [name for name in stored["networks"] if arguments.pop(name, None) and f"--model.{name}" not in typed]
+    if command != "fit":
+        arguments = {name: value for name, value in arguments.items() if name not in ("optimizer", "scheduler")}
+    model = _vetted({"class_path": stored["model"]["class_path"], "init_args": arguments}, trust)
+    for name in networks:
+        loader = {"path": path, "trust": list(trust), "part": name}
+        model["init_args"][name] = {"class_path": "flashover.networks.load_network", "init_args": loader}
+    options = {"model": model}
+    if stored["data"] is not None and "--data" not in typed:
+        options["data"] = _vetted(stored["data"], trust)
+    if command == "fit":
+        run = stored["run"]
+        options |= {f"trainer.{name}": run[name] for name in _RESUMED_TRAINER_OPTIONS if run.get(name) is not None}
+        options |= {"attacks": [_vetted(attack, trust) for attack in run.get("attacks", [])]}
+    return [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in options.items()]
+
+
+def resumed_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a fit's configuration that its checkpoints keep."""
+    trainer = {name: config["trainer"][name] for name in _RESUMED_TRAINER_OPTIONS}
+    return {**trainer, "attacks": config["attacks"], "model": config["model"].get("init_args", {})}
+
+
+def _vetted(description: Description, trust: Collection[str]) -> Any:
+    """A copy in which the parser finds nothing to import but the classes that `resolve` allows."""
+    require(isinstance(description, dict), "The checkpoint's description of its run is damaged.")
+    parameters = constructor_parameters(resolve(description, trust))
+    arguments = {}
+    for name, value in description.get("init_args", {}).items():
+        require(name in parameters, f"The checkpoint gives {description['class_path']} an unknown argument, {name}.")
+        arguments[name] = _vetted_value(value, str(parameters[name].annotation), trust)
+    return {"class_path": description["class_path"], "init_args": arguments}
+
+
+def _vetted_value(value: Any, annotation: str, trust: Collection[str]) -> Any:
+    if isinstance(value, dict):
+        return _vetted(value, trust)
+    if isinstance(value, list | tuple):
+        return [_vetted_value(item, annotation, trust) for item in value]
+    # Where an object is expected, the parser would take text for a path to import.
+    text_only = re.search(r"\b(str|Literal)\b", annotation) and not re.search(
+        r"Callable|Module|Attack|type\[", annotation
+    )
+    require(
+        not isinstance(value, str) or text_only or value in trust,
+        f"The checkpoint names {value}; add `--trust {value}`.",
+    )
+    return value

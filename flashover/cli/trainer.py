@@ -1,0 +1,175 @@
+"""`fit`, `validate` and `test`: LightningCLI with recipes, attacks, and checkpoints that bring their own settings."""
+
+import logging
+import re
+import warnings
+from collections import Counter
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+import flashover.datamodules
+import flashover.networks  # noqa: F401 - the parser finds imported classes by their short names
+from flashover.attacks import Attack
+from flashover.callbacks import AtomicCheckpointIO, AttackCallback, LastCheckpoint
+from flashover.callbacks.attack import default_name
+from flashover.callbacks.recording import RecordingCallback
+from flashover.callbacks.targets import Target
+from flashover.cli import parsing
+from flashover.cli.recipes import config_file
+from flashover.cli.stored import resumed_settings, stored_options
+from flashover.errors import require
+from flashover.lightning_modules.base import FlashoverModule
+from flashover.reports.summary import summary_table
+from flashover.runs.outputs import log_folder
+
+_SHARED_ATTACK_OPTIONS = ("max_samples", "target", "export_png")
+
+
+class FlashoverCLI(LightningCLI):
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        # Checkpoints are always opened with weights_only.
+        return {name: skip | {"weights_only"} for name, skip in LightningCLI.subcommands().items() if name != "predict"}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--attacks",
+            type=list[Attack | RecordingCallback],
+            default=[],
+            help="Add one with --attacks+=PGD, then set it with --attacks.eps=8/255. An AttackCallback has more options.",
+        )
+        parser.add_argument("--max_samples", type=int | None, help="Attack only the first samples.")
+        parser.add_argument("--target", type=Target, help="The class to reach: an index, random, least_likely or all.")
+        parser.add_argument("--export_png", type=bool | None, help="Save each example as a PNG that is judged again.")
+        parser.add_argument("--trust", action="append", help="A class of yours that the checkpoint may import.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        assert isinstance(args, list)
+        self.config = parser.parse_args(args)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let the checkpoint override the command line, and import whatever it names."""
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = self._get(self.config_init, "trainer")
+        callbacks = _listed(settings.callbacks) + self._attack_callbacks()
+        plugins = _listed(settings.plugins)
+        if self.subcommand == "fit" and settings.enable_checkpointing is not False:
+            callbacks.append(LastCheckpoint())
+        if settings.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(TQDMProgressBar(refresh_rate=10))
+        if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+            plugins.append(AtomicCheckpointIO())
+        if isinstance(self.model, FlashoverModule) and self.subcommand == "fit":
+            dumped = yaml.safe_load(self._parser("fit").dump(self.config["fit"], skip_none=False))
+            self.model.run_settings = resumed_settings(dumped)
+        checkpointing = self.subcommand == "fit" and settings.enable_checkpointing is not False
+        return super().instantiate_trainer(callbacks=callbacks, plugins=plugins, enable_checkpointing=checkpointing)
+
+    def _attack_callbacks(self) -> list[Callback]:
+        shared = {name: self._get(self.config, name) for name in _SHARED_ATTACK_OPTIONS}
+        shared = {name: value for name, value in shared.items() if value is not None}
+        callbacks, uses = [], Counter[str]()
+        for attack in self._get(self.config_init, "attacks"):
+            callback = AttackCallback(attack) if isinstance(attack, Attack) else attack
+            uses[callback.name] += 1
+            if uses[callback.name] > 1 and callback.name == default_name(callback.attack):
+                callback.name += f"_{uses[callback.name]}"
+            for name, value in shared.items():
+                require(hasattr(callback, name), f"--{name} does not apply to {type(callback).__name__}.")
+                setattr(callback, name, value)
+            callback.prints = False
+            callbacks.append(callback)
+        require(shared.get("max_samples", 1) > 0, "max_samples must be above zero.")
+        return callbacks
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        arguments = self._prepare_subcommand_kwargs(subcommand)
+        require(
+            self.datamodule is not None or not isinstance(self.model, FlashoverModule),
+            "There are no data. Name them, as in `--data MNIST`, or use a recipe.",
+        )
+        require(
+            subcommand == "fit" or arguments["ckpt_path"] or not getattr(self.model, "untrained", False),
+            "The network has no trained weights. Give --ckpt_path, or --model.weights.",
+        )
+        if subcommand != "fit":
+            arguments["verbose"] = False
+        getattr(self.trainer, subcommand)(**arguments, weights_only=True)
+        self._print_results()
+
+    def _print_results(self) -> None:
+        folder = log_folder(self.trainer)
+        if not self.trainer.is_global_zero:
+            return
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        attacks = [found for c in callbacks if isinstance(c, RecordingCallback) for found in c.results]
+        for name, value in self.trainer.callback_metrics.items():
+            if not name.startswith(("train/", *(f"{found.stage}/{found.name}/" for found in attacks))):
+                print(f"{name}: {float(value):.5g}")
+        if attacks:
+            print(f"\n{summary_table(attacks)}\n")
+        for path in (c.path for c in callbacks if isinstance(c, LastCheckpoint)):
+            print(f"Checkpoint: {path}")
+        for found in attacks:
+            print(f"Records and pictures: {found.folder}")
+        print(f"TensorBoard logs: {folder}")
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]
+
+
+def expanded(command: str, arguments: list[str]) -> list[str]:
+    """The arguments as the parser needs them: the checkpoint's settings first, recipes as paths, 8/255 as a number."""
+    given = [("--config" if option == "-c" else option, value) for option, value in parsing.options(arguments)]
+    given = [(o, str(config_file(v)) if o == "--config" and v and v[0] != "{" else v) for o, v in given]
+    checkpoint, typed, named = None, [option for option, _ in given], [value or "" for _, value in given]
+    for option, value in given:
+        if option == "--config" and value:
+            config = parsing.read_config(value)
+            checkpoint = config.get("ckpt_path") or checkpoint
+            named.append(str(config))
+            typed += ["--data"] if "class_path" in (config.get("data") or {}) else []
+        elif option == "--ckpt_path":
+            checkpoint = value
+    trust = set(re.findall(r"[A-Za-z_]\w*(?:\.\w+)+", " ".join(named)))
+    first = [] if checkpoint is None else stored_options(checkpoint, command, typed, sorted(trust))
+    if not first and "--model" not in typed:
+        first = ["--model=flashover.lightning_modules.Victim"]
+    if any(option.startswith("--attacks") for option in typed):
+        first = [option for option in first if not option.startswith("--attacks")]
+    return [command, *first, *(parsing.joined(option, value) for option, value in given)]
+
+
+def quieten() -> None:
+    """Silences Lightning's advertisements, and its advice that does not fit data held in memory."""
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
+    for advice in ("does not have many workers", "smaller than the logging interval", "DistributedSampler", "LeafSpec"):
+        warnings.filterwarnings("ignore", f".*{advice}")
+    for advice in ("used to create the checkpoint", "Total length of", "resuming from a checkpoint that ended"):
+        warnings.filterwarnings("ignore", f"(?s).*{advice}")
+
+
+def run(command: str, arguments: list[str]) -> FlashoverCLI:
+    quieten()
+    try:
+        return FlashoverCLI(
+            args=expanded(command, arguments),
+            parser_class=parsing.Parser,
+            parser_kwargs={"prog": "flashover"},
+            trainer_defaults={"num_sanity_val_steps": 0, "enable_model_summary": False, "max_epochs": 10},
+            save_config_kwargs={"overwrite": True},
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+    except SIGTERMException:
+        raise SystemExit(143) from None

@@ -1,0 +1,3 @@
+# Carlini-Wagner L2.
+attacks+:
+  - {class_path: CarliniWagnerL2}

@@ -1,0 +1,94 @@
+"""MNIST, Fashion-MNIST and CIFAR-10."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision import datasets
+
+from flashover.datamodules.in_memory import InMemoryData
+from flashover.datamodules.tensors import Images
+from flashover.errors import InputError, require
+
+
+class TorchvisionData(InMemoryData):
+    """A data set that torchvision downloads.
+
+    Args:
+        root: The folder that holds, or will hold, the files: the same as torchvision's `root`.
+    """
+
+    source: ClassVar[Any]
+    expected: ClassVar[str]
+
+    def __init__(self, root: str = "data", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # Absolute, so that a checkpoint finds its data from any folder.
+        self.root = str(Path(root).expanduser().absolute())
+
+    def prepare_data(self) -> None:
+        self.test_set  # noqa: B018
+
+    def _fetched(self, train: bool) -> Any:
+        try:
+            return self.source(self.root, train=train, download=True)
+        except (RuntimeError, OSError, EOFError, AssertionError) as error:
+            raise InputError(
+                f"{type(self).__name__} is not in {self.root}, or is damaged, and could not be downloaded. "
+                f"Put {self.expected.format(root=self.root)}, or set `--data.root` to a folder that has them."
+            ) from error
+
+
+class MNIST(TorchvisionData):
+    """Handwritten digits, 1×28×28 (LeCun, Cortes and Burges)."""
+
+    source = datasets.MNIST
+    class_names = tuple("0123456789")
+    expected = "the four *-ubyte.gz files in {root}/MNIST/raw"
+
+    def read(self, train: bool) -> Images:
+        dataset = self._fetched(train)
+        return Images(dataset.data[:, None], dataset.targets)
+
+
+class FashionMNIST(MNIST):
+    """Clothes, 1×28×28 (Xiao, Rasul and Vollgraf)."""
+
+    source = datasets.FashionMNIST
+    class_names = tuple(datasets.FashionMNIST.classes)
+    expected = "the four *-ubyte.gz files in {root}/FashionMNIST/raw"
+
+
+class CIFAR10(TorchvisionData):
+    """Photos, 3×32×32 (Krizhevsky), in the official Python or binary version."""
+
+    source = datasets.CIFAR10
+    class_names = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+    expected = "the unpacked files in {root}/cifar-10-batches-py or {root}/cifar-10-batches-bin"
+    padding = "reflect"
+
+    def read(self, train: bool) -> Images:
+        binary = Path(self.root, "cifar-10-batches-bin")
+        if not binary.is_dir():
+            dataset = self._fetched(train)
+            images = torch.from_numpy(dataset.data).permute(0, 3, 1, 2).contiguous()
+            return Images(images, torch.tensor(dataset.targets))
+        paths = [binary / f"data_batch_{n}.bin" for n in range(1, 6)] if train else [binary / "test_batch.bin"]
+        for path in paths:
+            require(path.is_file(), f"{path} is missing.")
+            require(path.stat().st_size and path.stat().st_size % 3073 == 0, f"{path} is cut off.")
+        records = torch.from_numpy(np.concatenate([np.fromfile(path, np.uint8) for path in paths])).view(-1, 3073)
+        return Images(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0].long())
+
+
+class MNISTSample(InMemoryData):
+    """The first 5,000 training and 1,000 test images of MNIST, which ship with Flashover."""
+
+    class_names = MNIST.class_names
+
+    def read(self, train: bool) -> Images:
+        part = "train" if train else "test"
+        with files(__package__).joinpath("mnist_sample.npz").open("rb") as file, np.load(file) as arrays:
+            return Images(torch.from_numpy(arrays[f"x_{part}"])[:, None], torch.from_numpy(arrays[f"y_{part}"]).long())

@@ -1,0 +1,68 @@
+"""Images held as one uint8 tensor, and served a batch at a time with no work for each image."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset
+
+Batch = tuple[Tensor, Tensor]
+
+
+class Images(Dataset[Batch]):
+    """Gives float images in [0, 1] with their labels."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self.images, self.labels = images, labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Batch:
+        images, labels = self.__getitems__([index])
+        return images[0], labels[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        chosen = torch.as_tensor(indices).to(self.labels.device, non_blocking=True)
+        return self._pixels(chosen) / 255, self.labels[chosen]
+
+    def subset(self, which: Tensor) -> "Images":
+        return Images(self.images[which], self.labels[which])
+
+    def _pixels(self, chosen: Tensor) -> Tensor:
+        return self.images[chosen]
+
+
+class AugmentedImages(Images):
+    """Shifts and mirrors each image by its own draw, which depends on the seed, the epoch and its index alone."""
+
+    def __init__(
+        self,
+        source: Images,
+        device: torch.device,
+        *,
+        shift: int,
+        flip: bool,
+        padding: Literal["constant", "reflect"],
+        seed: int,
+    ) -> None:
+        height, width = source.images.shape[2:]
+        super().__init__(F.pad(source.images, (shift,) * 4, padding).to(device), source.labels.to(device))
+        self.windows = self.images.unfold(2, height, 1).unfold(3, width, 1)
+        self.shift, self.flip, self.seed = shift, flip, seed
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        generator = torch.Generator().manual_seed(hash((self.seed, epoch)))
+        self.offsets = torch.randint(2 * self.shift + 1, (2, len(self)), generator=generator).to(self.labels.device)
+        self.mirrored = (torch.rand(len(self), 1, 1, 1, generator=generator) < 0.5).to(self.labels.device)
+
+    def _pixels(self, chosen: Tensor) -> Tensor:
+        if self.shift:
+            down, across = self.offsets[:, chosen]
+            pixels = self.windows[chosen, :, down, across]
+        else:
+            pixels = self.images[chosen]
+        return torch.where(self.mirrored[chosen], pixels.flip(3), pixels) if self.flip else pixels

@@ -1,0 +1,46 @@
+"""Writing a file so that a crash or a full disk leaves its earlier contents whole."""
+
+import io
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a sibling of `path` to write, which takes its place once complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield draft
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"Could not write {path}: {error.strerror or error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_tensors(content: object, path: Path) -> None:
+    import torch
+
+    # In memory first: on a full disk torch.save hides the cause behind an error of its own.
+    torch.save(content, buffer := io.BytesIO())
+    with replacing(path) as draft:
+        draft.write_bytes(buffer.getbuffer())
+
+
+def new_folder(wanted: Path) -> Path:
+    """Makes `wanted` or, if it is taken, `wanted-2`, `wanted-3`..."""
+    number, folder = 1, wanted
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            number += 1
+            folder = wanted.with_name(f"{wanted.name}-{number}")
+        else:
+            return folder

@@ -1,0 +1,138 @@
+"""What Flashover's LightningModules share: checkpoints that describe themselves, exact resuming and exact counts."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from flashover import __version__
+from flashover.attacks.engine.tuning import native_bfloat16
+from flashover.networks import checkpoints
+from flashover.networks.descriptions import build, class_path, describe, from_known_library
+from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
+
+
+class FlashoverModule(LightningModule):
+    """A module round one or more networks, the main one being `network`."""
+
+    parts: ClassVar[tuple[str, ...]] = ("network",)
+    """The attributes that `load_network` can take from a checkpoint."""
+
+    training_only: ClassVar[tuple[str, ...]] = ("optimizer", "scheduler")
+    """Arguments that only the command line can describe, and that evaluation does without."""
+
+    construction_only: ClassVar[tuple[str, ...]] = ()
+    """Arguments whose effect is already in a checkpoint's networks."""
+
+    network: nn.Module
+
+    def __init__(self, mixed_precision: bool) -> None:
+        super().__init__()
+        self.mixed_precision = mixed_precision
+        self.run_settings: dict[str, Any] = {}
+        self._seed = int(torch.randint(2**31, ()))
+        self._ids: list[SampleIds] = []
+        self._means: dict[str, MeanMetric] = {}
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = "cpu", trust: Collection[str] = (), **overrides: Any
+    ) -> Self:
+        """The module as it was saved. `trust` lists class paths of your own that may be imported."""
+        checkpoint = checkpoints.read_tensors(checkpoint_path)
+        stored = checkpoints.stored_part(checkpoint, checkpoint_path)["model"]
+        arguments = {k: v for k, v in (stored["init_args"] or {}).items() if k not in cls.training_only}
+        own_path = f"{cls.__module__}.{cls.__qualname__}"
+        module: Self = build({"class_path": own_path, "init_args": arguments}, [own_path, *trust], **overrides)
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.to(map_location)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with checkpoints.explaining_misfit(self.network, "the checkpoint"):
+            return super().load_state_dict(*args, **kwargs)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        checkpoint["flashover"] = {
+            "format": checkpoints.FORMAT,
+            "version": __version__,
+            "model": self.description(),
+            "networks": {part: describe(getattr(self, part)) for part in self.parts},
+            "data": None if data is None else describe(data),
+            "run": {name: value for name, value in self.run_settings.items() if name != "model"},
+            "seed": self._seed,
+        }
+
+    def description(self) -> dict[str, Any]:
+        described = describe(self, skip=self.training_only + self.construction_only)
+        configured = self.run_settings.get("model", {})
+        training = {name: configured[name] for name in self.training_only if name in configured}
+        return {**described, "init_args": {**(described["init_args"] or {}), **training}}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._seed = checkpoint["flashover"]["seed"]
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.train()  # a network passed in eval mode would otherwise train in it
+            self._set_layout(torch.channels_last)
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self._set_layout(torch.contiguous_format)
+
+    def _set_layout(self, layout: torch.memory_format) -> None:
+        for network in self.children():
+            # Code that calls view() cannot take channels-last, and only the libraries' is known not to.
+            if all(from_known_library(class_path(module)) for module in network.modules()):
+                for conv in (module for module in network.modules() if isinstance(module, nn.Conv2d)):
+                    conv.weight.data = torch.empty_like(conv.weight, memory_format=layout).copy_(conv.weight.data)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # Random state is not in a checkpoint, so dropout draws from where the run stands.
+        seed = hash((self._seed, self.current_epoch, batch_idx, self.global_rank))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def training_precision(self) -> AbstractContextManager[Any]:
+        """bfloat16 where the hardware has it, unless the Trainer has been given a precision."""
+        if self.mixed_precision and self.trainer.precision == "32-true" and native_bfloat16(self.device):
+            return torch.autocast(self.device.type, torch.bfloat16)
+        return nullcontext()
+
+    def log_training(self, **values: Tensor) -> None:
+        """Logs on the steps that the loggers write, since logging costs as much as a small network's step."""
+        if self.trainer._logger_connector.should_update_logs:
+            self.log_dict({f"train/{name}": value.detach().float() for name, value in values.items()}, prog_bar=True)
+
+    def add_to_means(self, loader: int, **values: Tensor) -> None:
+        """Takes one value a sample for each `val/` or `test/` figure; call it once a batch. DDP's padding is left out."""
+        counts = self._ids[loader].next(len(next(iter(values.values())))).counts.to(self.device)
+        suffix = f"/dataloader_{loader}" if len(self._ids) > 1 else ""
+        for name, value in values.items():
+            mean = self._means.setdefault(name + suffix, MeanMetric(nan_strategy="disable").to(self.device))
+            mean.update(value.float().where(counts, 0), counts.float())
+
+    def on_validation_epoch_start(self) -> None:
+        self._ids, self._means = evaluation_ids(self.trainer), {}
+
+    def on_validation_epoch_end(self) -> None:
+        for name, mean in self._means.items():
+            key, shown = f"{stage_name(self.trainer)}/{name}", "loss" not in name
+            self.log(key, mean.compute(), prog_bar=shown, sync_dist=True, reduce_fx="max")
+
+    def on_test_epoch_start(self) -> None:
+        self.on_validation_epoch_start()
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)

@@ -1,0 +1,48 @@
+"""A LightningModule whose forward pass is a classifier's."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashover.attacks.engine import checks
+from flashover.attacks.engine.isolation import isolated
+from flashover.errors import InputError
+from flashover.lightning_modules.base import FlashoverModule
+from flashover.networks.outputs import logits_in
+from flashover.runs.batches import inputs_and_labels
+
+
+class ClassifierModule(FlashoverModule):
+    """Reports the accuracy of `network`, and gives attacks its logits."""
+
+    def __init__(self, network: nn.Module, mixed_precision: bool) -> None:
+        super().__init__(mixed_precision)
+        self.network = network
+        self._classes: Tensor | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return logits_in(self.network(inputs), len(inputs))
+
+    def labelled(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """The batch's inputs and labels, checked against the network."""
+        inputs, labels = inputs_and_labels(batch)
+        if labels is None:
+            raise InputError("The data have no labels, which training and accuracy need.")
+        if self._classes is None:
+            with isolated(self.network, inputs.device, 0), torch.no_grad(), checks.fitting(inputs):
+                self._classes = self(inputs[:2].clone())[:1]
+        # On a GPU a check makes the host wait, so training makes it in its first epoch only.
+        if not self.training or self.current_epoch == 0:
+            checks.check_finite(inputs)
+            checks.checked_classes(labels, self._classes.expand(len(inputs), -1), "labels")
+        return inputs, labels.long().view(-1)
+
+    def scores(self, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """The figures to average, with one value a sample."""
+        logits = self(inputs).float()
+        return {"accuracy": logits.argmax(1) == labels, "loss": F.cross_entropy(logits, labels, reduction="none")}
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.add_to_means(dataloader_idx, **self.scores(*self.labelled(batch)))

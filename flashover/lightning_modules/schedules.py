@@ -1,0 +1,67 @@
+"""Learning-rate schedules that stretch over the whole run, however long it is."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from flashover.errors import require
+
+
+class RunSchedule(LRScheduler):
+    """Scales the rate by a function of the share of the run that is done. It is stepped after every batch."""
+
+    total_steps = 1
+
+    def factor(self, progress: float) -> float:
+        raise NotImplementedError
+
+    def get_lr(self) -> list[float | Tensor]:
+        progress = min(1.0, (self.last_epoch + 0.5) / self.total_steps)
+        return [rate * self.factor(progress) for rate in self.base_lrs]
+
+    def stretch(self, total_steps: int) -> None:
+        self.total_steps = total_steps
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # A run may be resumed with more epochs than it began with.
+        total_steps = self.total_steps
+        super().load_state_dict(state_dict)
+        self.stretch(total_steps)
+
+
+class OneCycle(RunSchedule):
+    """Rises linearly to the optimizer's rate, then falls linearly to zero.
+
+    Args:
+        optimizer: The optimizer.
+        warmup: The share of the run spent rising.
+    """
+
+    def __init__(self, optimizer: Optimizer, warmup: float = 0.15) -> None:
+        require(0 <= warmup < 1, f"warmup must be at least 0 and below 1, not {warmup}.")
+        self.warmup = warmup
+        super().__init__(optimizer)
+
+    def factor(self, progress: float) -> float:
+        return progress / self.warmup if progress < self.warmup else (1 - progress) / (1 - self.warmup)
+
+
+def scheduled(optimizer: Optimizer, scheduler: Any, trainer: Trainer) -> Any:
+    """An entry for `configure_optimizers`. PyTorch's own schedulers are stepped after every epoch."""
+    if scheduler is None:
+        return {"optimizer": optimizer}
+    schedule = scheduler(optimizer)
+    settings: dict[str, Any] = {"scheduler": schedule, "interval": "epoch"}
+    if isinstance(schedule, RunSchedule):
+        steps = trainer.estimated_stepping_batches
+        require(0 <= steps < float("inf"), "The schedule needs the run's length: set max_epochs or max_steps.")
+        schedule.stretch(max(1, int(steps)))
+        settings["interval"] = "step"
+    elif isinstance(schedule, ReduceLROnPlateau):
+        settings["monitor"] = "val/accuracy" if schedule.mode == "max" else "val/loss"
+    return {"optimizer": optimizer, "lr_scheduler": settings}

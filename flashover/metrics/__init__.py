@@ -1,0 +1,5 @@
+"""Figures with their uncertainty."""
+
+from flashover.metrics.proportion import Proportion
+
+__all__ = ["Proportion"]

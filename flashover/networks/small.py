@@ -1,0 +1,78 @@
+"""Small classifiers."""
+
+import math
+
+from torch import nn
+
+from flashover.networks.normalised import ImageClassifier
+
+
+class FCNet(ImageClassifier):
+    """Dense layers of 512, 256 and 128.
+
+    Args:
+        input_shape: Channels, height and width.
+        classes: The number of outputs.
+        dropout: The share of units dropped after each hidden layer.
+    """
+
+    def __init__(self, input_shape: tuple[int, int, int] = (1, 28, 28), classes: int = 10, dropout: float = 0.3):
+        super().__init__(input_shape, classes)
+        self.dropout = dropout
+        self.layers = nn.Sequential(nn.Flatten())
+        for before, after in ((math.prod(input_shape), 512), (512, 256), (256, 128)):
+            self.layers.extend([nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)])
+        self.layers.append(nn.Linear(128, classes))
+
+
+class CNNet(ImageClassifier):
+    """Two 3×3 convolutions of 32 and 64, a pool, and a dense layer of 128.
+
+    Args:
+        input_shape: Channels, height and width.
+        classes: The number of outputs.
+        dropout: The share of units dropped before the last layer; half as many are dropped after the pool.
+        batch_norm: Adds BatchNorm after each convolution.
+    """
+
+    def __init__(
+        self,
+        input_shape: tuple[int, int, int] = (1, 28, 28),
+        classes: int = 10,
+        dropout: float = 0.5,
+        batch_norm: bool = False,
+    ) -> None:
+        super().__init__(input_shape, classes)
+        self.dropout, self.batch_norm = dropout, batch_norm
+        channels, height, width = input_shape
+        norm = nn.BatchNorm2d if batch_norm else nn.Identity
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(channels, 32, 3), norm(32), nn.ReLU(inplace=True)),
+            # Pooling before the ReLU gives the same values for a quarter of the work.
+            *(nn.Conv2d(32, 64, 3), norm(64), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten(), nn.Dropout(dropout / 2)),
+            *(nn.Linear(64 * (height // 2 - 2) * (width // 2 - 2), 128), nn.ReLU(), nn.Dropout(dropout)),
+            nn.Linear(128, classes),
+        )
+
+
+class LeNet(ImageClassifier):
+    """LeNet-5 with ReLU and max-pooling.
+
+    Args:
+        input_shape: Channels, height and width.
+        classes: The number of outputs.
+        widths: The channels of the two convolutions.
+    """
+
+    def __init__(
+        self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10, widths: tuple[int, int] = (6, 16)
+    ) -> None:
+        super().__init__(input_shape, classes)
+        self.widths = first, second = widths
+        channels, height, width = input_shape
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(channels, first, 5), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Conv2d(first, second, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
+            *(nn.Linear(second * (height // 4 - 3) * (width // 4 - 3), 120), nn.ReLU()),
+            *(nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, classes)),
+        )

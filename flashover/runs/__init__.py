@@ -1,0 +1,1 @@
+"""What modules, callbacks and data modules all need to know about a running Trainer."""

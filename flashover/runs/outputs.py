@@ -1,0 +1,43 @@
+"""Where a run's results go."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+
+def log_folder(trainer: Trainer) -> Path:
+    """Every rank must call this, since rank 0 tells the others."""
+    return Path(trainer.log_dir or trainer.default_root_dir)
+
+
+def tensorboards(trainer: Trainer) -> list[Any]:
+    """The run's TensorBoard writers; none but on rank 0."""
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
+
+
+_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def patient_group(trainer: Trainer) -> Any:
+    """A process group that outwaits the slowest rank's attack. Call it first while the ranks are in step."""
+    if trainer.world_size == 1:
+        return None
+    world = torch.distributed.group.WORLD
+    if world not in _groups:
+        _groups[world] = torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+    return _groups[world]
+
+
+def gathered(items: list[Any], trainer: Trainer) -> list[Any]:
+    """Every rank's items, on every rank."""
+    if trainer.world_size == 1:
+        return items
+    shares: list[Any] = [None] * trainer.world_size
+    torch.distributed.all_gather_object(shares, items, patient_group(trainer))
+    return [item for share in shares for item in share]
