@@ -217,6 +217,9 @@ class BudgetAttack(Attack):
     eps: float
     norm: BudgetNorm = "linf"
 
+    ranks_classes: ClassVar[bool] = True
+    """Whether the search reads the clean inputs' logits."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.eps < math.inf, f"eps must be zero or more, not {self.eps}.")
@@ -234,6 +237,37 @@ class BudgetAttack(Attack):
     @property
     def space(self) -> Space:
         return Space(self.norm, self.eps, self.bounds, self.levels)
+
+    def perturb(
+        self,
+        model: PreparedModel,
+        inputs: Tensor,
+        labels: Tensor,
+        seed: int,
+        loss: Callable[[Tensor, Rows], Tensor] | None = None,
+        clean_logits: Tensor | None = None,
+    ) -> Tensor:
+        """Examples to train on: every sample gets every step, and no referee is asked.
+
+        Args:
+            model: The model as its weights now stand.
+            inputs: Shape (samples, ...), within `bounds`.
+            labels: The true classes.
+            seed: Decides the random numbers; pass a new one for each batch.
+            loss: What to climb in place of the attack's own loss, given the logits and the rows.
+            clean_logits: The logits of the inputs, if `loss` reads them from the rows.
+        """
+        with isolated(model.model, inputs.device, seed):
+            inputs = inputs.detach().contiguous()
+            model.examine(inputs)
+            samples = Rows(clean=inputs.view(len(inputs), -1), anchor=labels.view(-1, 1))
+            samples.key = randomness.sample_keys(seed, torch.arange(len(inputs), device=inputs.device))
+            samples.needed, samples.scale = samples.full(0), samples.full(10)
+            if clean_logits is not None or self.ranks_classes:
+                samples.clean_logits = model.logits(inputs, model.coarse) if clean_logits is None else clean_logits
+            search = Search(model, samples, inputs.shape[1:], self.space, Goal(targeted=False), training=True, loss=loss)
+            self.search(search)
+            return search.best.view_as(inputs)
 
 
 @dataclass(frozen=True)

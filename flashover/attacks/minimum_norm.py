@@ -56,10 +56,9 @@ class MinimumNorm(MinimisingAttack):
         overtaken = (best.score < raced.score)[:, 0]
         raced_on = walk(search, racers, self._steps(15), (0.4, 0.01), to_rival=True)
         walked = walk(search, best[overtaken], self._steps(10), (0.3, 0.01))
-        best = self._while_improving(search, best, fool_the_rest(search, best_of(search, best, raced_on, walked)))
-        settle(search, best, self.effort)
-        if not search.solved.all():
-            search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
+        settle(search, self._while_improving(search, best, best_of(search, best, raced_on, walked)), self.effort)
+        fool_the_rest(search)
+        search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
 
     def _steps(self, steps: int) -> int:
         return max(2, round(steps * self.effort * _PACE[self.norm]))

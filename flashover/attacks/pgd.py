@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 
 from flashover.attacks.base import BudgetAttack
+from flashover.attacks.engine.rows import Rows
 from flashover.attacks.engine.search import Search
+from flashover.attacks.searches.annealing import cosine
 from flashover.attacks.searches.ascent import ascend, cross_entropy, start_at_random
 
 
 @dataclass(frozen=True)
 class FGSM(BudgetAttack):
     """One steepest step of size `eps` up the cross-entropy."""
+
+    ranks_classes = False
 
     def search(self, search: Search) -> None:
         rows = ascend(search, search.rows(), cross_entropy(search), 1, lambda _: self.eps, exact=True)
@@ -33,6 +37,7 @@ class PGD(BudgetAttack):
     random_start: bool = True
 
     positive = ("steps", "step_size", "restarts")
+    ranks_classes = False
 
     def search(self, search: Search) -> None:
         step_size = self.step_size or 2.5 * self.eps / self.steps
@@ -41,7 +46,18 @@ class PGD(BudgetAttack):
             if self.random_start or restart:
                 rows = start_at_random(search, rows)
             rows = ascend(search, rows, cross_entropy(search), self.steps, lambda _: step_size)
+            self._go_on_if_improving(search, rows)
             if self.restarts == 1:
                 search.submit(rows, rows.x)
             else:
                 search.evaluate(rows[~search.solved[rows.slot]])
+
+    def _go_on_if_improving(self, search: Search, rows: Rows) -> None:
+        """Steps too few or too short to cross the budget would make the model look robust."""
+        stride = self.step_size or self.eps
+        if search.training or stride * self.steps >= self.eps:
+            return
+        rows = rows[~search.solved[rows.slot]]
+        if len(rows):
+            search.note("PGD's steps could not reach the edge of the budget, so it was given more and longer ones.")
+            ascend(search, rows, cross_entropy(search), 20, lambda age: self.eps * cosine(age, 20, 0.5, 0.02))

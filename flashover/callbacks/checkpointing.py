@@ -49,5 +49,5 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: Trainer) -> None:
         # Unlike Trainer.save_checkpoint this waits for no other rank, which may be gone.
         if self.path is not None and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            save_tensors(trainer._checkpoint_connector.dump_checkpoint(), self.path)
+            save_tensors(trainer._checkpoint_connector.dump_checkpoint(weights_only=False), self.path)
         self._saved = True

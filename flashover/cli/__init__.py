@@ -15,6 +15,7 @@ COMMANDS = {
     "fit": ("trainer", "train a victim, a copy of one, or an AdvExGAN"),
     "validate": ("trainer", "evaluate and attack a model on the validation data"),
     "test": ("trainer", "evaluate and attack a model on the test data"),
+    "curve": ("curve", "extract a victim at several budgets, for each kind of answer"),
     "recipes": ("recipes", "list the recipes that --config takes by name"),
 }
 

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Collection
+from dataclasses import is_dataclass
 from typing import Any
 
+from flashover.attacks import Attack
 from flashover.errors import require
 from flashover.networks.checkpoints import read_tensors, stored_part
 from flashover.networks.descriptions import Description, constructor_parameters, resolve
@@ -50,12 +52,16 @@ def resumed_settings(config: dict[str, Any]) -> dict[str, Any]:
 def _vetted(description: Description, trust: Collection[str]) -> Any:
     """A copy in which the parser finds nothing to import but the classes that `resolve` allows."""
     require(isinstance(description, dict), "The checkpoint's description of its run is damaged.")
-    parameters = constructor_parameters(resolve(description, trust))
-    arguments = {}
+    kind = resolve(description, trust)
+    parameters, arguments = constructor_parameters(kind), {}
+    for name in getattr(kind, "construction_only", ()):
+        parameters.pop(name)
     for name, value in description.get("init_args", {}).items():
         require(name in parameters, f"The checkpoint gives {description['class_path']} an unknown argument, {name}.")
         arguments[name] = _vetted_value(value, str(parameters[name].annotation), trust)
-    return {"class_path": description["class_path"], "init_args": arguments}
+    # The parser takes a plain group of settings without its class.
+    is_group = is_dataclass(kind) and not issubclass(kind, Attack)
+    return arguments if is_group else {"class_path": description["class_path"], "init_args": arguments}
 
 
 def _vetted_value(value: Any, annotation: str, trust: Collection[str]) -> Any:

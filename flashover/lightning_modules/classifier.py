@@ -20,23 +20,28 @@ class ClassifierModule(FlashoverModule):
     def __init__(self, network: nn.Module, mixed_precision: bool) -> None:
         super().__init__(mixed_precision)
         self.network = network
-        self._classes: Tensor | None = None
+        self._classes: int | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
         return logits_in(self.network(inputs), len(inputs))
+
+    def classes(self, inputs: Tensor) -> int:
+        """The number of outputs, found by a first pass that also shows whether the network fits the data."""
+        if self._classes is None:
+            with isolated(self.network, inputs.device, 0), torch.no_grad(), checks.fitting(inputs):
+                self._classes = self(inputs[:2].clone()).shape[1]
+        return self._classes
 
     def labelled(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The batch's inputs and labels, checked against the network."""
         inputs, labels = inputs_and_labels(batch)
         if labels is None:
             raise InputError("The data have no labels, which training and accuracy need.")
-        if self._classes is None:
-            with isolated(self.network, inputs.device, 0), torch.no_grad(), checks.fitting(inputs):
-                self._classes = self(inputs[:2].clone())[:1]
+        classes = self.classes(inputs)
         # On a GPU a check makes the host wait, so training makes it in its first epoch only.
         if not self.training or self.current_epoch == 0:
             checks.check_finite(inputs)
-            checks.checked_classes(labels, self._classes.expand(len(inputs), -1), "labels")
+            checks.checked_classes(labels, inputs.new_empty(1, 1).expand(len(inputs), classes), "labels")
         return inputs, labels.long().view(-1)
 
     def scores(self, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:

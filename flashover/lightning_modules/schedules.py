@@ -1,5 +1,6 @@
 """Learning-rate schedules that stretch over the whole run, however long it is."""
 
+import math
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -51,14 +52,38 @@ class OneCycle(RunSchedule):
         return progress / self.warmup if progress < self.warmup else (1 - progress) / (1 - self.warmup)
 
 
-def scheduled(optimizer: Optimizer, scheduler: Any, trainer: Trainer) -> Any:
+class TwoStageCosine(RunSchedule):
+    """E3's schedule: one cosine fall from the optimizer's rate, then a second from a lower start.
+
+    Args:
+        optimizer: The optimizer.
+        first_share: The share of the run that the first stage takes.
+        second_start: Where the second stage starts, as a share of the optimizer's rate.
+        end: Where both stages end, likewise.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, first_share: float = 0.8, second_start: float = 0.2, end: float = 0.1
+    ) -> None:
+        require(0 < first_share < 1, f"first_share must be between 0 and 1, not {first_share}.")
+        self.first_share, self.second_start, self.end = first_share, second_start, end
+        super().__init__(optimizer)
+
+    def factor(self, progress: float) -> float:
+        start, done = 1.0, progress / self.first_share
+        if progress >= self.first_share:
+            start, done = self.second_start, (progress - self.first_share) / (1 - self.first_share)
+        return self.end + (start - self.end) * (1 + math.cos(math.pi * done)) / 2
+
+
+def scheduled(optimizer: Optimizer, scheduler: Any, trainer: Trainer, steps: float | None = None) -> Any:
     """An entry for `configure_optimizers`. PyTorch's own schedulers are stepped after every epoch."""
     if scheduler is None:
         return {"optimizer": optimizer}
     schedule = scheduler(optimizer)
     settings: dict[str, Any] = {"scheduler": schedule, "interval": "epoch"}
     if isinstance(schedule, RunSchedule):
-        steps = trainer.estimated_stepping_batches
+        steps = trainer.estimated_stepping_batches if steps is None else steps
         require(0 <= steps < float("inf"), "The schedule needs the run's length: set max_epochs or max_steps.")
         schedule.stretch(max(1, int(steps)))
         settings["interval"] = "step"

@@ -1,8 +1,9 @@
 """Architectures, and loading one from a checkpoint. Each takes pixels in [0, 1] and returns logits."""
 
 from flashover.networks.checkpoints import load_network
-from flashover.networks.deep import VGG16, GoogLeNet, ResNet18
+from flashover.networks.deep import VGG16, GoogLeNet, ResNet8, ResNet18
+from flashover.networks.hub import HubModel
 from flashover.networks.normalised import Normalised
 from flashover.networks.small import CNNet, FCNet, LeNet
 
-__all__ = ["VGG16", "CNNet", "FCNet", "GoogLeNet", "LeNet", "Normalised", "ResNet18", "load_network"]
+__all__ = ["VGG16", "CNNet", "FCNet", "GoogLeNet", "HubModel", "LeNet", "ResNet8", "Normalised", "ResNet18", "load_network"]

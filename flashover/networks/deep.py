@@ -109,3 +109,22 @@ class ResNet18(ImageClassifier):
         for before in (width, 2 * width, 4 * width):
             self.layers.extend([Residual(before, 2 * before, 2), Residual(2 * before, 2 * before)])
         self.layers.extend(_head(8 * width, classes))
+
+
+class ResNet8(ImageClassifier):
+    """Three stages, two residual blocks and eight layers: a small network that learns in few epochs.
+
+    Args:
+        input_shape: Channels, height and width.
+        classes: The number of outputs.
+        width: The channels of the first stage; each later one doubles them.
+    """
+
+    def __init__(self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10, width: int = 64) -> None:
+        super().__init__(input_shape, classes)
+        self.width = width
+        self.layers = nn.Sequential(
+            *(conv_norm(input_shape[0], width), nn.MaxPool2d(2), conv_norm(width, 2 * width)),
+            *(Residual(2 * width, 2 * width), nn.MaxPool2d(2), conv_norm(2 * width, 4 * width)),
+            *(Residual(4 * width, 4 * width), *_head(4 * width, classes)),
+        )

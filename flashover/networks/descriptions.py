@@ -125,7 +125,8 @@ def resolve(description: Description, trust: Collection[str]) -> type:
 def build(description: Description, trust: Collection[str] = (), **overrides: Any) -> Any:
     """The object that a stored description stands for."""
     kind = resolve(description, trust)
-    stored = description.get("init_args", {})
+    stored = description.get("init_args", {}) | getattr(kind, "rebuilt_with", {})
+    stored = {name: value for name, value in stored.items() if name not in getattr(kind, "construction_only", ())}
     arguments = {name: _built(value, trust) for name, value in stored.items() if name not in overrides}
     if kind is nn.Sequential:
         return nn.Sequential(OrderedDict(arguments["layers"]))

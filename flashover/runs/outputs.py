@@ -1,5 +1,6 @@
 """Where a run's results go."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+
+from flashover.errors import InputError
 
 
 def log_folder(trainer: Trainer) -> Path:
@@ -41,3 +44,19 @@ def gathered(items: list[Any], trainer: Trainer) -> list[Any]:
     shares: list[Any] = [None] * trainer.world_size
     torch.distributed.all_gather_object(shares, items, patient_group(trainer))
     return [item for share in shares for item in share]
+
+
+def from_rank_zero(work: Callable[[], Any], trainer: Trainer) -> Any:
+    """What `work` returns on rank 0, on every rank. If the user is at fault, every rank says so."""
+    if trainer.world_size == 1:
+        return work()
+    outcome = []
+    if trainer.is_global_zero:
+        try:
+            outcome.append(work())
+        except InputError as error:
+            outcome.append(InputError(str(error)))
+    (shared,) = gathered(outcome, trainer)
+    if isinstance(shared, InputError):
+        raise shared
+    return shared

@@ -47,6 +47,7 @@ class PreparedModel:
         self.judge: Network = self._read(model)
         self.exact = self.coarse = self.judge
         self._probe: Tensor | None = None
+        self._recipe: Callable[[], Network] | None = None
         self._passes = 0
         self._tuned = self._compiled = False
 
@@ -133,6 +134,12 @@ class PreparedModel:
         if self.fast and not self._compiled and self._passes * self.anatomy.multiplications > enough:
             self.compile()
 
+    def refresh(self) -> None:
+        """Takes up new weights, with the copies that have agreed so far."""
+        if self._recipe is not None:
+            self.exact, self.coarse = self.judge, self._recipe()
+        self._compiled = True  # a compiled copy would be stale after one step
+
     def count(self, passes: int) -> None:
         self._passes += passes
         if self.on_passes is not None:
@@ -189,13 +196,13 @@ class PreparedModel:
         def build(fold: bool, channels_last: bool, half: torch.dtype | None) -> Network:
             return self._read(tuning.tune(network, self.anatomy, fold=fold, channels_last=channels_last, half=half))
 
-        half = tuning.reduced_precision(self._probe.device, self.anatomy)
+        half = tuning.reduced_precision(self._probe.device, self.anatomy) if self._probe.dtype == torch.float32 else None
         for fold, channels_last in ((True, True), (True, False), (False, True)):
-            exact = self._if_it_agrees(partial(build, fold, channels_last, None), precise=True)
-            if exact is not None:
-                self.exact = self.coarse = exact
-                if half is not None and self._probe.dtype == torch.float32:
-                    self.coarse = self._if_it_agrees(partial(build, fold, channels_last, half), precise=False) or exact
+            exact, coarse = (partial(build, fold, channels_last, dtype) for dtype in (None, half))
+            if (copied := self._if_it_agrees(exact, precise=True)) is not None:
+                self.exact, self.coarse, self._recipe = copied, copied, exact
+                if half is not None and (copied := self._if_it_agrees(coarse, precise=False)) is not None:
+                    self.coarse, self._recipe = copied, coarse
                 return
 
     def _if_it_agrees(self, build: Callable[[], Network], precise: bool) -> Network | None:

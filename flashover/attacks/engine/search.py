@@ -32,7 +32,8 @@ class Search:
         shape: The shape of one input.
         space: Where examples may lie.
         goal: What they must achieve.
-        training_loss: For adversarial training, which wants each row's last point and stops for nothing.
+        training: For adversarial training, which stops for no success.
+        loss: Replaces the loss of every gradient.
     """
 
     def __init__(
@@ -42,10 +43,12 @@ class Search:
         shape: torch.Size,
         space: Space,
         goal: Goal,
-        training_loss: Callable[[Tensor, Rows], Tensor] | None = None,
+        *,
+        training: bool = False,
+        loss: Callable[[Tensor, Rows], Tensor] | None = None,
     ) -> None:
         self.model, self.samples, self.shape, self.space, self.goal = model, samples, shape, space, goal
-        self.training_loss = training_loss
+        self.training, self.loss = training, loss
         self.best = samples.clean.clone()
         self.score = samples.full(torch.inf)
         self.calls = samples.full(0)
@@ -58,7 +61,7 @@ class Search:
 
     @property
     def solved(self) -> Tensor:
-        if self.training_loss is not None:
+        if self.training:
             return ~self.everyone
         return self.score[:, 0] < (torch.inf if self.space.eps is None else 0)
 
@@ -113,7 +116,7 @@ class Search:
         """Calls the model at `x`; returns `loss` of the logits, and its gradient with non-finite entries zeroed."""
         x = self._space.snap(x, rows.clean).detach().requires_grad_()
         logits = self._network(x.view(-1, *self.shape).clone())
-        value = loss(logits) if self.training_loss is None else self.training_loss(logits, rows)
+        value = loss(logits) if self.loss is None else self.loss(logits, rows)
         gradient = None
         if value.requires_grad:
             # Dividing by the logits' scale keeps a GPU's float16 backward pass in range.
@@ -140,7 +143,7 @@ class Search:
         if not len(rows) or not steps:
             return rows
         self.model.expect(len(rows) * steps)
-        self._network = self.model.exact if exact else self.model.coarse
+        self._network = self.model.exact if exact and not self.training else self.model.coarse
         off_grid = self.space.eps is None and self.space.levels is not None and not on_grid
         self._space = replace(self.space, levels=None) if off_grid else self.space
         rows = rows[:]
@@ -203,7 +206,7 @@ class Search:
 
     def _broken(self, live: Rows, real: Tensor) -> Tensor:
         """Records the samples that `live` has broken within the budget, and says which rows they free."""
-        if self.space.eps is None or self.training_loss is not None:
+        if self.space.eps is None or self.training:
             return torch.zeros_like(real)
         claims = ((live.score[:, 0] < 0) & real & ~self.solved[live.slot]).nonzero()[:, 0]
         if len(claims):
@@ -216,7 +219,7 @@ class Search:
     def _keep_best(self, rows: Rows) -> None:
         if self.space.eps is not None:
             rows = rows[~self.solved[rows.slot]]
-            self._merge(rows, rows.score if self.training_loss is not None else rows.score.clamp_min(0))
+            self._merge(rows, rows.score if self.training else rows.score.clamp_min(0))
             return
         rows = rows[(rows.score < self.score[rows.slot])[:, 0]]
         if len(rows):

@@ -16,8 +16,8 @@ from flashover.attacks.engine.space import Space
 from flashover.attacks.searches.annealing import cosine
 
 _MOMENTUM = 0.3
-# Steps aim this share of their distance past the plane, and further while the rate is high.
-_OVERSHOOT = 5e-4
+# Steps aim this share of their distance past the plane. It doubles with each miss, or a curved boundary is never met.
+_OVERSHOOT = (5e-4, 0.03)
 _DUAL: dict[Norm, Norm] = {"l2": "l2", "linf": "l1", "l1": "linf"}
 
 
@@ -31,6 +31,7 @@ class Plane:
     gradient: Tensor
     level: Tensor
     shortfall: Tensor
+    overshoot: Tensor
     distance: Tensor
     reach: Tensor
     """The signed distance to the plane, along the pixels that the box leaves free."""
@@ -49,7 +50,10 @@ def walk(
     exact: bool = False,
     on_grid: bool = False,
 ) -> Rows:
-    """Walks each row from its `x`, and leaves in `estimate` the distance at which it expects the boundary."""
+    """Walks each row from its `x`, and leaves in `estimate` the distance at which it expects the boundary.
+
+    The `best` and `score` of the rows returned may be such an expectation, which only a later walk can confirm.
+    """
     space, goal = search.space, search.goal
     move = {"l2": _move_l2, "linf": _move_linf, "l1": _move_l1}[space.norm]
 
@@ -63,14 +67,24 @@ def walk(
         gradient, shortfall = gradient / length, ((r.needed - margin) / length).nan_to_num(0).clamp(-1e9, 1e9)
         rate = cosine(r.age, steps, *rates).to(gradient.dtype)
         r.heading = gradient.lerp(r.heading, _MOMENTUM)
+        r.overshoot = torch.where(shortfall < 0, r.overshoot / 4, r.overshoot * 2).clamp(*_OVERSHOOT)
         plane = _plane(space, r, gradient, torch.zeros_like(shortfall) if on_grid else shortfall)
-        r.estimate = plane.distance + plane.reach
+        r.estimate, r.near = plane.distance + plane.reach, plane.reach.abs() < 0.2 * plane.distance
         moved = move(plane, r.x, r.heading, rate)
-        r.x = _stretch_on_grid(space, r, moved, gradient, shortfall, rate) if on_grid else moved
+        r.x = _stretch_on_grid(space, r, moved, gradient, shortfall) if on_grid else moved
 
-    rows = rows[:]
-    rows.heading, rows.estimate = torch.zeros_like(rows.clean), rows.full(torch.inf)
-    return search.run(step, rows, steps, exact=exact, on_grid=on_grid)
+    earlier, rows = rows, rows[:]
+    rows.best, rows.score = rows.x, rows.full(torch.inf)
+    rows.heading, rows.estimate, rows.overshoot = torch.zeros_like(rows.clean), rows.full(torch.inf), rows.full(0)
+    rows.near = rows.full(0).bool()
+    rows = search.run(step, rows, steps, exact=exact, on_grid=on_grid)
+    # A walk can hug the boundary without crossing it. Where it stands is then worth more than an earlier success.
+    expected = 1.005 * rows.estimate
+    better = rows.near & (expected < rows.score)
+    rows.best, rows.score = torch.where(better, rows.x, rows.best), torch.where(better, expected, rows.score)
+    kept = earlier.score < rows.score
+    rows.best, rows.score = torch.where(kept, earlier.best, rows.best), torch.where(kept, earlier.score, rows.score)
+    return rows
 
 
 def _free(space: Space, x: Tensor, direction: Tensor) -> Tensor:
@@ -83,13 +97,13 @@ def _plane(space: Space, r: Rows, gradient: Tensor, shortfall: Tensor) -> Plane:
     delta = r.x - r.clean
     slope = size(_free(space, r.x, gradient), _DUAL[space.norm]).clamp_min(1e-6)
     level = dot(gradient, delta) + shortfall
-    return Plane(space, r.clean, delta, gradient, level, shortfall, size(delta, space.norm), shortfall / slope)
+    return Plane(space, r.clean, delta, gradient, level, shortfall, r.overshoot, size(delta, space.norm), shortfall / slope)
 
 
 def _move_l2(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
     space, shrink = plane.space, 0.3 * rate
     shrunk = x.lerp(plane.clean, shrink)
-    overshoot = (_OVERSHOOT + 0.01 * rate) * (plane.distance + plane.reach).abs()
+    overshoot = plane.overshoot * (plane.distance + plane.reach).abs()
     lacking = plane.shortfall + shrink * (plane.level - plane.shortfall) + overshoot
     heading = _free(space, shrunk, heading * lacking.sign())
     # A nearly flat gradient puts the plane far away, where it means little.
@@ -110,7 +124,7 @@ def _move_linf(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor
     slope = torch.maximum(pull.sum(1, keepdim=True), 0.3 * size(pull, "l1")).clamp_min(TINY)
     # Sign steps gain less than the plane promises, except for the first.
     lacking = plane.lacking(moved).lerp(plane.shortfall, 0.5 * (plane.distance > 0) * rate.sqrt().clamp_max(1))
-    growth = (lacking / slope + _OVERSHOOT + 0.01 * rate).clamp(-0.1 * rate.sqrt() - 0.01, rate.sqrt())
+    growth = (lacking / slope + plane.overshoot).clamp(-0.1 * rate.sqrt() - 0.01, rate.sqrt())
     return space.clip(plane.clean.addcmul(1 + growth, pushed))
 
 
@@ -119,7 +133,7 @@ def _move_l1(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
     threshold = 0.6 * rate * torch.maximum(size(plane.delta, "linf"), plane.reach.clamp(0, space.width))
     heading = heading * (threshold / size(_free(space, x, heading), "linf").clamp_min(TINY))
     steepness = plane.level.abs() / (plane.distance + plane.reach).abs().clamp_min(TINY)
-    overshoot = (_OVERSHOOT + 0.05 * rate) * plane.distance * steepness
+    overshoot = (plane.overshoot + 0.05 * rate) * plane.distance * steepness
 
     def after(push: Tensor) -> Tensor:
         pushed = plane.delta.addcmul(push, heading)
@@ -136,11 +150,11 @@ def _move_l1(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
     return after(low.lerp(high, (lack_low / (lack_low - lack_high).clamp_min(TINY)).clamp(0, 1)))
 
 
-def _stretch_on_grid(space: Space, r: Rows, moved: Tensor, gradient: Tensor, shortfall: Tensor, rate: Tensor) -> Tensor:
+def _stretch_on_grid(space: Space, r: Rows, moved: Tensor, gradient: Tensor, shortfall: Tensor) -> Tensor:
     """The least multiple of the new perturbation that, once rounded, meets the plane through the last rounded point."""
     delta = moved - r.clean
     seen = dot(gradient, space.round(r.x) - r.clean)
-    level = seen + shortfall + _OVERSHOOT * seen.abs()
+    level = seen + shortfall + r.overshoot * seen.abs()
     # Stretching must be able to reach the first level from a perturbation far below it.
     most = (space.width / (space.levels or 2) / size(delta, "linf").clamp_min(1e-12)).clamp_min(1) * 2
     scale = most

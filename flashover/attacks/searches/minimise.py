@@ -48,24 +48,25 @@ def start_afresh(search: Search, best: Rows, steps: int, stream: int) -> Rows:
     return walk(search, rows, steps, (1, 0.03))
 
 
-def fool_the_rest(search: Search, best: Rows) -> Rows:
+def fool_the_rest(search: Search) -> None:
     """Longer and longer searches for the samples that nothing has fooled yet."""
     for stream, steps in enumerate((40, 80, 160), start=100):
-        best = best_of(search, best, start_afresh(search, best[best.score[:, 0].isinf()], steps, stream))
-    return best
+        found = best_of(search, start_afresh(search, search.rows(), steps, stream))
+        settle(search, best_of(search, walk(search, found[found.score[:, 0].isfinite()], 15, (0.3, 0.01))))
 
 
 def settle(search: Search, best: Rows, effort: float = 1) -> None:
     """Comes to rest on the boundary in full precision, and on the grid if there is one."""
     on_grid = search.space.levels is not None
+    best = best[best.score[:, 0].isfinite()]
     steps, rates = (max(5, round(20 * effort)), (0.5, 0.05)) if on_grid else (3, (0.02, 0.002))
     rows = walk(search, search.restarted(best), steps, rates, exact=True, on_grid=on_grid)
-    # A point that only reduced precision has called a success may need more than a nudge.
+    # A success that was only expected, or seen in reduced precision, may need more than a nudge.
     for rate in (0.02, 0.2, 1.0):
-        behind = search.score[rows.slot] > (torch.inf if on_grid else 1.02 * best.score)
-        again = (best.score.isfinite() & (behind | search.score[rows.slot].isinf()))[:, 0]
-        rows, best = rows[again], best[again]
-        rows = walk(search, rows, 10, (rate, rate / 4), exact=True, on_grid=on_grid)
+        reached = search.score[rows.slot]
+        behind = (reached.isinf() if on_grid else reached > 1.01 * best.score)[:, 0]
+        rows, best = rows[behind], best[behind]
+        rows = walk(search, rows, 20 if on_grid else 6, (rate, rate / 4), exact=True, on_grid=on_grid)
 
 
 def conclude(search: Search, rows: Rows, *, refine: bool) -> None:
@@ -74,10 +75,10 @@ def conclude(search: Search, rows: Rows, *, refine: bool) -> None:
     if refine:
         # A penalty method follows the runner-up class, whose boundary need not be the nearest.
         rivals = walk(search, nearest_rivals(search, 20, 2, 1.1), 10, (1, 0.05), to_rival=True)
-        best = fool_the_rest(search, best_of(search, best, rivals))
-        settle(search, best_of(search, walk(search, best, 15, (0.3, 0.01))))
+        settle(search, best_of(search, walk(search, best_of(search, best, rivals), 15, (0.3, 0.01))))
+        fool_the_rest(search)
     elif search.space.levels is not None:
-        settle(search, best[best.score[:, 0].isfinite()])
+        settle(search, best)
     else:
         _outlast_rounding(search, best[best.score[:, 0].isfinite()])
 

@@ -82,9 +82,14 @@ def _unit_planes(planes: Tensor) -> Tensor:
 
 
 def square_search(
-    search: Search, rows: Rows, steps: int, first_share: float = 0.8, start: Tensor | None = None
+    search: Search, rows: Rows, steps: int, first_share: float = 0.8, *, resume: bool = False
 ) -> Rows:
-    """Keeps each proposal that raises the margin. With no budget, the radius grows until a success and then shrinks."""
+    """Keeps each proposal that raises the margin. With no budget, the radius grows until a success and then shrinks.
+
+    With `resume`, the search goes on from each row's `pattern`.
+    """
+    if not len(rows):
+        return rows
     space, squares = search.space, Squares(search, steps, first_share)
     widest = space.width * (1 if squares.linf else rows.clean.shape[1] ** 0.5)
 
@@ -100,7 +105,9 @@ def square_search(
             r.peak = r.peak.masked_fill(fooled | lost, -torch.inf)
 
     rows = rows[:]
-    rows.pattern = squares.start(rows) if start is None else start
+    rows.key = randomness.derive(rows.key, steps)
+    if not resume:
+        rows.pattern = squares.start(rows)
     rows.peak, rows.radius = rows.full(-torch.inf), rows.full(0.02 * widest if space.eps is None else space.eps)
     # Single squares move the margin by less than reduced precision can tell.
     return search.run(step, rows, steps, exact=True)

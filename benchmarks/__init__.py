@@ -1,0 +1,1 @@
+"""Flashover beside its peers, in one run. docs/benchmarks.md has the commands and the figures."""

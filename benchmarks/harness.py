@@ -1,0 +1,132 @@
+"""What the benchmarks share: the models, the data, the clock and the table."""
+
+import argparse
+import importlib.util
+import json
+import math
+import platform
+import statistics
+import sys
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flashover.datamodules import CIFAR10, MNIST
+from flashover.networks import load_network
+
+# adv-lib imports visdom for plots that are never drawn here.
+sys.modules.setdefault("visdom", types.ModuleType("visdom"))
+
+ORDER = {"l2": 2, "linf": math.inf, "l1": 1}
+
+
+@dataclass
+class Case:
+    name: str
+    model: nn.Module
+    inputs: Tensor
+    labels: Tensor
+
+    def correct_only(self) -> "Case":
+        right = self.model(self.inputs).argmax(1) == self.labels
+        return Case(self.name, self.model, self.inputs[right], self.labels[right])
+
+
+@dataclass
+class Run:
+    """An attack's distances, infinite where it failed; its model calls a sample; and its time."""
+
+    distances: Tensor
+    calls: float
+    seconds: float
+
+    @property
+    def fooled(self) -> float:
+        return float(self.distances.isfinite().float().mean())
+
+
+def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", required=True, help="the root of MNIST and CIFAR-10")
+    parser.add_argument("--zoo", type=Path, help="a folder with manifest.json, and third_party.py with load(name)")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--samples", type=int, default=samples)
+    parser.add_argument(
+        "models",
+        nargs="*",
+        help="NAME[:SAMPLES] from the zoo (by default all), or NAME=CHECKPOINT[:SAMPLES]; names start mnist or cifar10",
+    )
+    return parser
+
+
+def zoo_model(folder: Path, name: str) -> nn.Module:
+    spec = importlib.util.spec_from_file_location("third_party", folder / "third_party.py")
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.load(name)
+
+
+def cases(options: argparse.Namespace) -> Iterator[Case]:
+    """Each model with the first test images. Weights are frozen, which spares the peers their gradients."""
+    print(hardware(options.device), "\n")
+    for entry in options.models or json.loads((options.zoo / "manifest.json").read_text())["models"]:
+        source, _, count = entry.partition(":")
+        name, _, checkpoint = source.partition("=")
+        model = load_network(checkpoint) if checkpoint else zoo_model(options.zoo, name)
+        data = (MNIST if name.startswith("mnist") else CIFAR10)(options.data).test_set
+        inputs, labels = data.__getitems__(range(int(count or options.samples)))
+        model = model.requires_grad_(False).to(options.device)
+        case = Case(name, model, inputs.to(options.device), labels.to(options.device))
+        warm = case.inputs[:8].clone().requires_grad_()
+        model(warm).sum().backward()
+        yield case
+
+
+def hardware(device: str) -> str:
+    name = torch.cuda.get_device_name() if device.startswith("cuda") else platform.processor() or platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    result = work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start
+
+
+def run_ours(attack: Any, case: Case) -> Run:
+    """Set-up is included: each call prepares the model anew."""
+    result, seconds = timed(lambda: attack(case.model, case.inputs, case.labels))
+    return Run(result.distance, float(result.queries.float().mean()), seconds)
+
+
+def run_peer(attack: Callable[[nn.Module, Tensor, Tensor], Tensor], case: Case, norm: str) -> Run:
+    """A peer's example counts if the model misclassifies it at all, which is less than the referee asks."""
+    calls: list[int] = []
+    with case.model.register_forward_pre_hook(lambda _, given: calls.append(len(given[0]))):
+        adversarial, seconds = timed(lambda: attack(case.model, case.inputs, case.labels).detach())
+    distances = (adversarial - case.inputs).flatten(1).norm(ORDER[norm], dim=1)
+    fooled = case.model(adversarial).argmax(1) != case.labels
+    return Run(distances.where(fooled, torch.inf), sum(calls) / len(fooled), seconds)
+
+
+def header(*columns: str) -> None:
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells), "|", flush=True)
+
+
+def geometric_mean(values: Iterable[float]) -> str:
+    listed: Sequence[float] = list(values)
+    return f"{statistics.geometric_mean(listed):.1f}×"
