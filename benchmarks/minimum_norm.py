@@ -64,7 +64,9 @@ def main() -> None:
             run = harness.run_ours(MinimumNorm(norm, levels=levels), case)
             rivals = {name: harness.run_peer(peer, case, norm) for name, peer in peers(setting).items()}
             # A peer's failures count at our distance, which flatters it.
-            means = {n: float(r.distances.where(r.distances < math.inf, run.distances).mean()) for n, r in rivals.items()}
+            means = {
+                n: float(r.distances.where(r.distances < math.inf, run.distances).mean()) for n, r in rivals.items()
+            }
             complete = [name for name in rivals if rivals[name].fooled == 1] or list(rivals)
             best, fastest = min(complete, key=means.__getitem__), min(rival.seconds for rival in rivals.values())
             mean = float(run.distances.mean())

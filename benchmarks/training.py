@@ -25,7 +25,12 @@ def stock_epoch(network: torch.nn.Module, root: str, device: str) -> None:
 
 
 def our_epoch(network: torch.nn.Module, root: str, device: str) -> None:
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     Trainer(accelerator=device, devices=1, max_epochs=1, **quiet).fit(Victim(network), MNIST(root, val_share=0))
 
 

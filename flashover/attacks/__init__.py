@@ -5,10 +5,12 @@ from flashover.attacks.audit import Audit
 from flashover.attacks.base import Attack, BudgetAttack, MinimisingAttack
 from flashover.attacks.carlini_wagner import CarliniWagnerL2
 from flashover.attacks.engine.prepared import PreparedModel
+from flashover.attacks.generator import GeneratorAttack
 from flashover.attacks.minimum_norm import MinimumNorm
 from flashover.attacks.outside import FunctionAttack
 from flashover.attacks.pgd import FGSM, PGD
 from flashover.attacks.result import AttackResult
+from flashover.attacks.speech import SpeechAttack
 from flashover.attacks.square import Square
 from flashover.attacks.szegedy import Szegedy
 
@@ -22,9 +24,11 @@ __all__ = [
     "BudgetAttack",
     "CarliniWagnerL2",
     "FunctionAttack",
+    "GeneratorAttack",
     "MinimisingAttack",
     "MinimumNorm",
     "PreparedModel",
+    "SpeechAttack",
     "Square",
     "Szegedy",
 ]

@@ -36,14 +36,14 @@ class APGD(BudgetAttack):
         loss = {"ce": cross_entropy, "margin": rival_margin, "dlr": _ratio}[self.loss](search)
         for restart in range(self.restarts):
             if self.loss == "ce":
-                self._run(search, search.rows(stream=restart), loss)
+                self._climb(search, search.rows(stream=restart), loss)
                 continue
             rows = search.rivals(self.rivals, stream=restart)
             # The likeliest rival breaks most of the samples that can be broken, which spares the others' runs.
             for turn in (rows[rows.rank == 0], rows[rows.rank > 0]):
-                self._run(search, turn[~search.solved[turn.slot]], loss)
+                self._climb(search, turn[~search.solved[turn.slot]], loss)
 
-    def _run(self, search: Search, rows: Rows, loss: RowLoss) -> None:
+    def _climb(self, search: Search, rows: Rows, loss: RowLoss) -> None:
         space = search.space
         periods = _checkpoint_periods(self.steps).to(rows.clean.device)
 

@@ -26,7 +26,9 @@ class Audit(BudgetAttack):
     """
 
     def search(self, search: Search) -> None:
-        clean_gap = (search.samples.needed - search.goal.margin(search.samples.clean_logits, search.samples.anchor))[:, 0]
+        clean_gap = (search.samples.needed - search.goal.margin(search.samples.clean_logits, search.samples.anchor))[
+            :, 0
+        ]
         self._climb(search, search.rows(), cross_entropy(search), 10)
         self._climb(search, start_at_random(search, search.rows(stream=1)), cross_entropy(search), 20, first=2)
         leading_rivals = self._race_rivals(search)
@@ -38,7 +40,14 @@ class Audit(BudgetAttack):
             search.note("Gradient-free search broke samples that gradients could not; those are counted as broken.")
 
     def _climb(
-        self, search: Search, rows: Rows, loss: RowLoss, steps: int, first: float = 1, momentum: float = 0, exact: bool = False
+        self,
+        search: Search,
+        rows: Rows,
+        loss: RowLoss,
+        steps: int,
+        first: float = 1,
+        momentum: float = 0,
+        exact: bool = False,
     ) -> Rows:
         rows = rows[~search.solved[rows.slot]]
         rows.score = rows.full(torch.inf)

@@ -4,8 +4,8 @@ import math
 from abc import ABC, abstractmethod
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,11 +20,12 @@ from flashover.attacks.engine.search import Search
 from flashover.attacks.engine.space import Space
 from flashover.attacks.result import AttackResult
 from flashover.attacks.searches.gradient_free import rescue_blind
+from flashover.attacks.settings import Settings
 from flashover.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attack(ABC):
+class Attack(Settings, ABC):
     """Settings for one way of fooling a classifier.
 
     Args:
@@ -37,20 +38,12 @@ class Attack(ABC):
     levels: int | None = None
     seed: int = 0
 
-    positive: ClassVar[tuple[str, ...]] = ()
-    """The settings that must be above zero."""
-
     def __post_init__(self) -> None:
         object.__setattr__(self, "bounds", tuple(float(bound) for bound in self.bounds))
         valid = len(self.bounds) == 2 and -math.inf < self.bounds[0] < self.bounds[1] < math.inf
         require(valid, f"bounds must be a finite (low, high), not {self.bounds}.")
         require(self.levels is None or self.levels >= 2, f"levels must be 2 or more, not {self.levels}.")
-        for setting in fields(self):
-            value, choices = getattr(self, setting.name), getattr(setting.type, "__args__", ())
-            if choices and isinstance(choices[0], str):
-                require(value in choices, f"{setting.name} must be one of {', '.join(choices)}, not {value!r}.")
-            if setting.name in self.positive and value is not None:
-                require(0 < value < math.inf, f"{setting.name} must be above zero, not {value}.")
+        super().__post_init__()
 
     @property
     @abstractmethod
@@ -102,12 +95,6 @@ class Attack(ABC):
             search.unjudged = search.everyone
 
         return self._run(offer, model, inputs, labels, targets, None)
-
-    def identity(self) -> dict[str, Any]:
-        """Plain data that tells this attack from any other."""
-        settings = {setting.name: getattr(self, setting.name) for setting in fields(self)}
-        plain = {k: v if isinstance(v, int | float | str | tuple | None) else repr(v) for k, v in settings.items()}
-        return {"class_path": f"{type(self).__module__}.{type(self).__qualname__}", "init_args": plain}
 
     def _search_and_rescue(self, search: Search) -> None:
         self.search(search)
@@ -245,7 +232,6 @@ class BudgetAttack(Attack):
         labels: Tensor,
         seed: int,
         loss: Callable[[Tensor, Rows], Tensor] | None = None,
-        clean_logits: Tensor | None = None,
     ) -> Tensor:
         """Examples to train on: every sample gets every step, and no referee is asked.
 
@@ -254,8 +240,7 @@ class BudgetAttack(Attack):
             inputs: Shape (samples, ...), within `bounds`.
             labels: The true classes.
             seed: Decides the random numbers; pass a new one for each batch.
-            loss: What to climb in place of the attack's own loss, given the logits and the rows.
-            clean_logits: The logits of the inputs, if `loss` reads them from the rows.
+            loss: What to climb in place of the attack's own loss, given the logits and rows that hold `clean_logits`.
         """
         with isolated(model.model, inputs.device, seed):
             inputs = inputs.detach().contiguous()
@@ -263,9 +248,11 @@ class BudgetAttack(Attack):
             samples = Rows(clean=inputs.view(len(inputs), -1), anchor=labels.view(-1, 1))
             samples.key = randomness.sample_keys(seed, torch.arange(len(inputs), device=inputs.device))
             samples.needed, samples.scale = samples.full(0), samples.full(10)
-            if clean_logits is not None or self.ranks_classes:
-                samples.clean_logits = model.logits(inputs, model.coarse) if clean_logits is None else clean_logits
-            search = Search(model, samples, inputs.shape[1:], self.space, Goal(targeted=False), training=True, loss=loss)
+            if loss is not None or self.ranks_classes:
+                samples.clean_logits = model.logits(inputs, model.coarse)
+            search = Search(
+                model, samples, inputs.shape[1:], self.space, Goal(targeted=False), training=True, loss=loss
+            )
             self.search(search)
             return search.best.view_as(inputs)
 

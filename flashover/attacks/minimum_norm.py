@@ -85,7 +85,7 @@ class MinimumNorm(MinimisingAttack):
         """More steps for the samples whose last walk still gained much."""
         improving = (best.score < (1 - 0.08 / self.effort) * before.score)[:, 0]
         for extra in range(4):
-            if extra == 2 and improving.any():
+            if extra == 1 and improving.any():
                 search.note("Some samples were still improving at the end, so they were given more steps.")
             before = best
             best = best_of(search, best, walk(search, best[improving], self._steps(15), (0.3, 0.01)))

@@ -27,7 +27,7 @@ class Szegedy(MinimisingAttack):
         box: How x' stays within bounds: projection after each step, a clamp in the forward pass, or a sigmoid.
         search_steps: How many values of c to try.
         steps: The most steps for each.
-        rate: Adam's learning rate; by default 1% of the inputs' range, or 0.1 behind the sigmoid.
+        rate: Adam's learning rate; by default 2% of the inputs' range, or 0.1 behind the sigmoid.
         finish: Ends with a short walk along the boundary; by default only when c is searched for.
     """
 
@@ -43,7 +43,7 @@ class Szegedy(MinimisingAttack):
 
     def search(self, search: Search) -> None:
         space, goal = search.space, search.goal
-        rate = self.rate or (0.1 if self.box == "sigmoid" else 0.01 * space.width)
+        rate = self.rate or (0.1 if self.box == "sigmoid" else 0.02 * space.width)
         keep = space.clip if self.box == "projection" else lambda w: w
 
         def step(r: Rows) -> None:

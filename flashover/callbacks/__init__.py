@@ -2,5 +2,6 @@
 
 from flashover.callbacks.attack import AttackCallback
 from flashover.callbacks.checkpointing import AtomicCheckpointIO, LastCheckpoint
+from flashover.callbacks.speech import SpeechAttackCallback
 
-__all__ = ["AtomicCheckpointIO", "AttackCallback", "LastCheckpoint"]
+__all__ = ["AtomicCheckpointIO", "AttackCallback", "LastCheckpoint", "SpeechAttackCallback"]

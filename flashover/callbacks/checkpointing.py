@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from flashover.files import new_folder, save_tensors
-from flashover.runs.outputs import log_folder
+from flashover.runs.outputs import log_folder, save_checkpoint
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -47,7 +47,6 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        # Unlike Trainer.save_checkpoint this waits for no other rank, which may be gone.
-        if self.path is not None and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            save_tensors(trainer._checkpoint_connector.dump_checkpoint(weights_only=False), self.path)
+        assert self.path is not None
+        save_checkpoint(trainer, self.path)
         self._saved = True

@@ -22,7 +22,8 @@ from flashover.errors import require
 from flashover.files import new_folder
 from flashover.networks.descriptions import describe
 from flashover.reports.records import AttackRecords
-from flashover.reports.summary import summarise, summary_table
+from flashover.reports.summary import summarise
+from flashover.reports.tables import summary_table
 from flashover.runs.outputs import gathered, log_folder, patient_group, tensorboards
 from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
 

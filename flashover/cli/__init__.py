@@ -16,6 +16,9 @@ COMMANDS = {
     "validate": ("trainer", "evaluate and attack a model on the validation data"),
     "test": ("trainer", "evaluate and attack a model on the test data"),
     "curve": ("curve", "extract a victim at several budgets, for each kind of answer"),
+    "transfer": ("transfer", "the matrix of generators and source models against target models"),
+    "report": ("report", "one HTML page and a JSON summary from the records of runs"),
+    "batch-size": ("batch_size", "find the largest batch that fits; takes the options of test"),
     "recipes": ("recipes", "list the recipes that --config takes by name"),
 }
 

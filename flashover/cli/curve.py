@@ -10,7 +10,7 @@ from flashover.files import new_folder
 from flashover.reports.extraction import MEASURES, extraction_curves, extraction_rows, find_extractions
 from flashover.reports.plots import publish
 from flashover.reports.spreadsheets import write_csv
-from flashover.reports.summary import aligned
+from flashover.reports.tables import aligned
 
 
 def run(command: str, arguments: list[str]) -> None:

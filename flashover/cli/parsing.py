@@ -10,13 +10,18 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 
-from flashover.attacks import Attack
+from flashover.attacks.settings import Settings
 from flashover.errors import InputError, require
 from flashover.networks.descriptions import remember
 
 _FRACTION = re.compile(r"\s*(\d+\.?\d*)\s*/\s*(\d*[1-9]\d*\.?\d*)\s*")
+_UNION_NOISE = re.compile(
+    r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class '(NoneType|list)|.* does not correspond to a subclass"
+)
 # In these, 2026/10 is a folder.
-_TEXT_OPTION = re.compile(r"(root|path|dir|name|config|pool|victim|classifier|weights|version|cache|out|target)$")
+_TEXT_OPTION = re.compile(
+    r"(root|path|dir|name|config|pool|victim|classifier|weights|version|cache|out|target|classes)$"
+)
 
 
 def as_number(option: str, value: Any) -> Any:
@@ -51,8 +56,10 @@ class Parser(LightningArgumentParser):
         super().__init__(*args, **{"parser_mode": "flashover", **kwargs})
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        lines = [line.strip(" -") for line in message.splitlines() if line.strip()]
-        raise InputError(" ".join(dict.fromkeys(lines))[:700]) from None
+        # A union's failure lists every alternative that was tried; only the particular reasons help.
+        lines = [line.strip(" -") for line in message.splitlines()]
+        reasons = [line for line in lines if line and not _UNION_NOISE.match(line)]
+        raise InputError(" ".join(dict.fromkeys(reasons))[:450]) from None
 
 
 def _load(text: str) -> Any:
@@ -78,5 +85,5 @@ def _instantiate(kind: Any, *args: Any, **kwargs: Any) -> Any:
 
 jsonargparse.set_loader("flashover", _load, exceptions=(yaml.YAMLError,))
 jsonargparse.set_dumper("flashover", lambda data: yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
-jsonargparse.set_parsing_settings(subclasses_enabled=[Attack])
+jsonargparse.set_parsing_settings(subclasses_enabled=[Settings])
 jsonargparse.add_instantiator(_instantiate, nn.Module)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import is_dataclass
 from typing import Any
 
-from flashover.attacks import Attack
+from flashover.attacks.settings import Settings
 from flashover.errors import require
 from flashover.networks.checkpoints import read_tensors, stored_part
 from flashover.networks.descriptions import Description, constructor_parameters, resolve
@@ -28,7 +28,7 @@ def stored_options(path: str, command: str, typed: list[str], trust: Collection[
     arguments = dict(stored["model"]["init_args"] or {})
     networks = [name for name in stored["networks"] if arguments.pop(name, None) and f"--model.{name}" not in typed]
     if command != "fit":
-        arguments = {name: value for name, value in arguments.items() if name not in ("optimizer", "scheduler")}
+        arguments = {name: value for name, value in arguments.items() if not name.endswith(("optimizer", "scheduler"))}
     model = _vetted({"class_path": stored["model"]["class_path"], "init_args": arguments}, trust)
     for name in networks:
         loader = {"path": path, "trust": list(trust), "part": name}
@@ -41,6 +41,11 @@ def stored_options(path: str, command: str, typed: list[str], trust: Collection[
         options |= {f"trainer.{name}": run[name] for name in _RESUMED_TRAINER_OPTIONS if run.get(name) is not None}
         options |= {"attacks": [_vetted(attack, trust) for attack in run.get("attacks", [])]}
     return [f"--{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in options.items()]
+
+
+def stored_data(path: str, trust: Collection[str]) -> list[str]:
+    data = stored_part(read_tensors(path), path)["data"]
+    return [] if data is None else [f"--data={json.dumps(_vetted(data, trust))}"]
 
 
 def resumed_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +65,7 @@ def _vetted(description: Description, trust: Collection[str]) -> Any:
         require(name in parameters, f"The checkpoint gives {description['class_path']} an unknown argument, {name}.")
         arguments[name] = _vetted_value(value, str(parameters[name].annotation), trust)
     # The parser takes a plain group of settings without its class.
-    is_group = is_dataclass(kind) and not issubclass(kind, Attack)
+    is_group = is_dataclass(kind) and not issubclass(kind, Settings)
     return arguments if is_group else {"class_path": description["class_path"], "init_args": arguments}
 
 

@@ -16,8 +16,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 import flashover.datamodules
 import flashover.networks  # noqa: F401 - the parser finds imported classes by their short names
 from flashover.attacks import Attack
-from flashover.callbacks import AtomicCheckpointIO, AttackCallback, LastCheckpoint
-from flashover.callbacks.attack import default_name
+from flashover.callbacks import AtomicCheckpointIO, AttackCallback, LastCheckpoint, SpeechAttackCallback
+from flashover.attacks.speech import SpeechAttack
 from flashover.callbacks.recording import RecordingCallback
 from flashover.callbacks.targets import Target
 from flashover.cli import parsing
@@ -25,9 +25,10 @@ from flashover.cli.recipes import config_file
 from flashover.cli.stored import resumed_settings, stored_options
 from flashover.errors import require
 from flashover.lightning_modules.base import FlashoverModule
-from flashover.reports.summary import summary_table
+from flashover.reports.tables import summary_table
 from flashover.runs.outputs import log_folder
 
+_NO_DATA = "There are no data. Name them, as in `--data MNIST`, or use a recipe."
 _SHARED_ATTACK_OPTIONS = ("max_samples", "target", "export_png")
 
 
@@ -40,7 +41,7 @@ class FlashoverCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
             "--attacks",
-            type=list[Attack | RecordingCallback],
+            type=list[Attack | SpeechAttack | RecordingCallback],
             default=[],
             help="Add one with --attacks+=PGD, then set it with --attacks.eps=8/255. An AttackCallback has more options.",
         )
@@ -77,9 +78,10 @@ class FlashoverCLI(LightningCLI):
         shared = {name: value for name, value in shared.items() if value is not None}
         callbacks, uses = [], Counter[str]()
         for attack in self._get(self.config_init, "attacks"):
-            callback = AttackCallback(attack) if isinstance(attack, Attack) else attack
+            wrapper: Any = SpeechAttackCallback if isinstance(attack, SpeechAttack) else AttackCallback
+            callback = attack if isinstance(attack, RecordingCallback) else wrapper(attack)
             uses[callback.name] += 1
-            if uses[callback.name] > 1 and callback.name == default_name(callback.attack):
+            if uses[callback.name] > 1 and callback is not attack:
                 callback.name += f"_{uses[callback.name]}"
             for name, value in shared.items():
                 require(hasattr(callback, name), f"--{name} does not apply to {type(callback).__name__}.")
@@ -93,7 +95,7 @@ class FlashoverCLI(LightningCLI):
         arguments = self._prepare_subcommand_kwargs(subcommand)
         require(
             self.datamodule is not None or not isinstance(self.model, FlashoverModule),
-            "There are no data. Name them, as in `--data MNIST`, or use a recipe.",
+            _NO_DATA,
         )
         require(
             subcommand == "fit" or arguments["ckpt_path"] or not getattr(self.model, "untrained", False),
@@ -117,9 +119,18 @@ class FlashoverCLI(LightningCLI):
             print(f"\n{summary_table(attacks)}\n")
         for path in (c.path for c in callbacks if isinstance(c, LastCheckpoint)):
             print(f"Checkpoint: {path}")
+        if self.subcommand == "fit" and getattr(self.model, "best_path", None):
+            print(f"Most robust checkpoint: {self.model.best_path}")
         for found in attacks:
             print(f"Records and pictures: {found.folder}")
         print(f"TensorBoard logs: {folder}")
+
+
+class SetUpOnly(FlashoverCLI):
+    """Builds the model, the data and the Trainer, and runs nothing."""
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        require(self.datamodule is not None, _NO_DATA)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -154,14 +165,19 @@ def quieten() -> None:
     logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
     for advice in ("does not have many workers", "smaller than the logging interval", "DistributedSampler", "LeafSpec"):
         warnings.filterwarnings("ignore", f".*{advice}")
-    for advice in ("used to create the checkpoint", "Total length of", "resuming from a checkpoint that ended"):
+    for advice in (
+        "used to create the checkpoint",
+        "Total length of",
+        "in eval mode at the start",
+        "resuming from a checkpoint that ended",
+    ):
         warnings.filterwarnings("ignore", f"(?s).*{advice}")
 
 
-def run(command: str, arguments: list[str]) -> FlashoverCLI:
+def run(command: str, arguments: list[str], kind: type[FlashoverCLI] = FlashoverCLI) -> FlashoverCLI:
     quieten()
     try:
-        return FlashoverCLI(
+        return kind(
             args=expanded(command, arguments),
             parser_class=parsing.Parser,
             parser_kwargs={"prog": "flashover"},

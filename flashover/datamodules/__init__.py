@@ -1,5 +1,7 @@
 """Data sets. Images are served as floats in [0, 1]; normalisation belongs in the network."""
 
+from flashover.datamodules.own import Arrays, ImageFolder
 from flashover.datamodules.public import CIFAR10, MNIST, FashionMNIST, MNISTSample
+from flashover.datamodules.speech import SpeechClips
 
-__all__ = ["CIFAR10", "MNIST", "FashionMNIST", "MNISTSample"]
+__all__ = ["CIFAR10", "MNIST", "Arrays", "FashionMNIST", "ImageFolder", "MNISTSample", "SpeechClips"]

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from flashover.datamodules.tensors import AugmentedImages, Images
 from flashover.errors import require
-from flashover.runs.loaders import TrainingLoader, evaluation_loader
+from flashover.runs.loaders import training_loader, evaluation_loader
 
 
 class InMemoryData(LightningDataModule, ABC):
@@ -72,7 +72,7 @@ class InMemoryData(LightningDataModule, ABC):
         images = AugmentedImages(
             self.train_set, device, shift=self.shift, flip=self.flip, padding=self.padding, seed=self.seed
         )
-        return TrainingLoader(images, self.batch_size, self.seed, self.trainer)
+        return training_loader(images, self.batch_size, self.seed, self.trainer)
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         return evaluation_loader(self.val_set, self.eval_batch_size) if len(self.val_set) else []

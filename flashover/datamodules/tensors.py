@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from flashover.errors import require
+
 Batch = tuple[Tensor, Tensor]
 
 
@@ -26,7 +28,8 @@ class Images(Dataset[Batch]):
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
         chosen = torch.as_tensor(indices).to(self.labels.device, non_blocking=True)
-        return self._pixels(chosen) / 255, self.labels[chosen]
+        pixels = self._pixels(chosen)
+        return pixels / 255 if pixels.dtype == torch.uint8 else pixels, self.labels[chosen]
 
     def subset(self, which: Tensor) -> "Images":
         return Images(self.images[which], self.labels[which])
@@ -48,9 +51,11 @@ class AugmentedImages(Images):
         padding: Literal["constant", "reflect"],
         seed: int,
     ) -> None:
-        height, width = source.images.shape[2:]
-        super().__init__(F.pad(source.images, (shift,) * 4, padding).to(device), source.labels.to(device))
-        self.windows = self.images.unfold(2, height, 1).unfold(3, width, 1)
+        require(source.images.ndim == 4 or not (shift or flip), "Only images can be shifted or flipped.")
+        images = F.pad(source.images, (shift,) * 4, padding) if shift else source.images
+        super().__init__(images.to(device), source.labels.to(device))
+        if shift:
+            self.windows = self.images.unfold(2, source.images.shape[2], 1).unfold(3, source.images.shape[3], 1)
         self.shift, self.flip, self.seed = shift, flip, seed
         self.set_epoch(0)
 

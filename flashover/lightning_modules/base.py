@@ -112,21 +112,24 @@ class FlashoverModule(LightningModule):
         if self.trainer._logger_connector.should_update_logs:
             self.log_dict({f"train/{name}": value.detach().float() for name, value in values.items()}, prog_bar=True)
 
-    def add_to_means(self, loader: int, **values: Tensor) -> None:
-        """Takes one value a sample for each `val/` or `test/` figure; call it once a batch. DDP's padding is left out."""
-        counts = self._ids[loader].next(len(next(iter(values.values())))).counts.to(self.device)
-        suffix = f"/dataloader_{loader}" if len(self._ids) > 1 else ""
+    def add_to_means(self, loader: int, counts: Tensor, **values: Tensor) -> None:
+        """Takes one value a sample for each `val/` or `test/` figure. Only the samples that `counts` marks are used."""
+        counts, suffix = counts.to(self.device), f"/dataloader_{loader}" if len(self._ids) > 1 else ""
         for name, value in values.items():
             mean = self._means.setdefault(name + suffix, MeanMetric(nan_strategy="disable").to(self.device))
-            mean.update(value.float().where(counts, 0), counts.float())
+            mean.update(value.float()[counts])
+
+    def reported(self, means: dict[str, float]) -> dict[str, float]:
+        """What to log of an epoch's means, which are the same on every rank."""
+        return means
 
     def on_validation_epoch_start(self) -> None:
         self._ids, self._means = evaluation_ids(self.trainer), {}
 
     def on_validation_epoch_end(self) -> None:
-        for name, mean in self._means.items():
-            key, shown = f"{stage_name(self.trainer)}/{name}", "loss" not in name
-            self.log(key, mean.compute(), prog_bar=shown, sync_dist=True, reduce_fx="max")
+        for name, value in self.reported({name: float(mean.compute()) for name, mean in self._means.items()}).items():
+            key, shown = f"{stage_name(self.trainer)}/{name}", name.endswith(("accuracy", "agreement"))
+            self.log(key, value, prog_bar=shown, sync_dist=True, reduce_fx="max")
 
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()

@@ -3,19 +3,20 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flashover.attacks import Attack
 from flashover.attacks.engine import checks
 from flashover.attacks.engine.isolation import isolated
 from flashover.errors import InputError
 from flashover.lightning_modules.base import FlashoverModule
 from flashover.networks.outputs import logits_in
 from flashover.runs.batches import inputs_and_labels
+from flashover.runs.sample_ids import Identified
 
 
 class ClassifierModule(FlashoverModule):
-    """Reports the accuracy of `network`, and gives attacks its logits."""
+    """Gives attacks the logits of `network`, and checks each batch against it."""
 
     def __init__(self, network: nn.Module, mixed_precision: bool) -> None:
         super().__init__(mixed_precision)
@@ -44,10 +45,14 @@ class ClassifierModule(FlashoverModule):
             checks.checked_classes(labels, inputs.new_empty(1, 1).expand(len(inputs), classes), "labels")
         return inputs, labels.long().view(-1)
 
-    def scores(self, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """The figures to average, with one value a sample."""
-        logits = self(inputs).float()
-        return {"accuracy": logits.argmax(1) == labels, "loss": F.cross_entropy(logits, labels, reduction="none")}
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.add_to_means(dataloader_idx, **self.scores(*self.labelled(batch)))
+    def add_robustness(
+        self, loader: int, name: str, attack: Attack, inputs: Tensor, labels: Tensor, ids: Identified, limit: int
+    ) -> None:
+        """Adds to the mean `name` whether each of the epoch's first `limit` samples withstands the attack."""
+        counts = (ids.counts & (ids.place < limit)).to(self.device)
+        holds = torch.zeros_like(counts)
+        if counts.any():
+            holds[counts] = ~attack(
+                self.network, inputs[counts], labels[counts], indices=ids.index[counts.cpu()]
+            ).success
+        self.add_to_means(loader, counts, **{name: holds})

@@ -2,8 +2,22 @@
 
 from flashover.networks.checkpoints import load_network
 from flashover.networks.deep import VGG16, GoogLeNet, ResNet8, ResNet18
+from flashover.networks.generators import ConditionalGenerator, FlatGenerator
 from flashover.networks.hub import HubModel
 from flashover.networks.normalised import Normalised
 from flashover.networks.small import CNNet, FCNet, LeNet
 
-__all__ = ["VGG16", "CNNet", "FCNet", "GoogLeNet", "HubModel", "LeNet", "ResNet8", "Normalised", "ResNet18", "load_network"]
+__all__ = [
+    "VGG16",
+    "CNNet",
+    "ConditionalGenerator",
+    "FCNet",
+    "FlatGenerator",
+    "GoogLeNet",
+    "HubModel",
+    "LeNet",
+    "ResNet8",
+    "Normalised",
+    "ResNet18",
+    "load_network",
+]

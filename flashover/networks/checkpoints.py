@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from flashover.errors import InputError, require
@@ -46,12 +48,34 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: str 
         network.load_state_dict(weights)
 
 
+def load_weights_file(network: nn.Module, path: str | Path) -> None:
+    """From safetensors, or from a state dict, which may be inside a training checkpoint and carry a wrapper's prefix."""
+    if Path(path).suffix.lower() == ".safetensors" and Path(path).is_file():
+        try:
+            weights: Any = load_file(path)
+        except SafetensorError as error:
+            raise InputError(f"{path} is cut off or damaged: {error}") from error
+    else:
+        weights = read_tensors(path)
+    for key in ("state_dict", "model_state_dict", "model", "net"):
+        weights = weights[key] if isinstance(weights, dict) and isinstance(weights.get(key), dict) else weights
+    require(isinstance(weights, dict) and weights, f"{path} holds no state dict.")
+    wanted = set(network.state_dict())
+    while (
+        not wanted & set(weights)
+        and len({str(k).partition(".")[0] for k in weights}) == 1
+        and all("." in k for k in weights)
+    ):
+        weights = {name.partition(".")[2]: value for name, value in weights.items()}
+    load_weights(network, weights, path)
+
+
 @contextmanager
 def explaining_misfit(network: nn.Module, source: str | Path) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        reasons = "; ".join(line.strip()[:200] for line in str(error).splitlines()[1:4])
+        reasons = "; ".join(line.strip()[:130] for line in str(error).splitlines()[1:4])
         raise InputError(f"The weights in {source} do not fit {type(network).__name__}: {reasons}") from error
 
 

@@ -86,7 +86,7 @@ def _plain(value: object, nested: bool) -> Any:
     if isinstance(value, Enum):
         raise _UnknownArgumentError
     if isinstance(value, Path):
-        return str(value)
+        return str(value.absolute())
     if isinstance(value, list | tuple):
         return [_plain(item, nested) for item in value]
     if nested and hasattr(value, "__dict__") and not inspect.isroutine(value):
@@ -130,6 +130,9 @@ def build(description: Description, trust: Collection[str] = (), **overrides: An
     arguments = {name: _built(value, trust) for name, value in stored.items() if name not in overrides}
     if kind is nn.Sequential:
         return nn.Sequential(OrderedDict(arguments["layers"]))
+    for name, parameter in constructor_parameters(kind).items():
+        if isinstance(arguments.get(name), str) and "Path" in f"{parameter.annotation} {type(parameter.default)}":
+            arguments[name] = Path(arguments[name])
     thing = kind(**arguments, **overrides)
     if not description["class_path"].startswith("flashover.") and not overrides:
         vars(thing)[_GIVEN] = description

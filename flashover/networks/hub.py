@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashover.errors import InputError, require
+from flashover.extras import import_extra
 from flashover.networks.normalised import Normalise
 from flashover.networks.outputs import logits_in
 
@@ -33,16 +34,23 @@ class HubModel(nn.Module):
         small_stem: bool = False,
     ) -> None:
         super().__init__()
-        self.name, self.classes, self.pretrained, self.size, self.small_stem = name, classes, pretrained, size, small_stem
+        self.name, self.classes, self.pretrained, self.size, self.small_stem = (
+            name,
+            classes,
+            pretrained,
+            size,
+            small_stem,
+        )
         library, _, model = name.partition("/")
         try:
             load = {"timm": self._from_timm, "torchvision": self._from_torchvision}.get(library)
-            self.network, mean, std, self.class_names = load(model) if load else self._from_hugging_face()
+            self.network, mean, std, self.class_names, side = load(model) if load else self._from_hugging_face()
         except InputError:
             raise
         except (OSError, RuntimeError, ValueError, KeyError) as error:
             raise InputError(f"The model {name} could not be loaded: {str(error).splitlines()[0]}") from error
         self.normalise = Normalise(mean, std)
+        self.input_shape = (3, side, side) if size is None and not small_stem else None
         if small_stem:
             require(hasattr(self.network, "conv1") and hasattr(self.network, "maxpool"), f"{name} has no ResNet stem.")
             self.network.conv1 = nn.Conv2d(3, self.network.conv1.out_channels, 3, 1, 1, bias=False)
@@ -63,7 +71,7 @@ class HubModel(nn.Module):
         network = timm.create_model(model, self.pretrained, **options)
         config = network.pretrained_cfg
         imagenet = self.classes is None and config["num_classes"] == 1000
-        return network, config["mean"], config["std"], imagenet_names() if imagenet else []
+        return network, config["mean"], config["std"], imagenet_names() if imagenet else [], config["input_size"][-1]
 
     def _from_torchvision(self, model: str) -> Any:
         from torchvision import models
@@ -77,10 +85,10 @@ class HubModel(nn.Module):
             name, head = last_linear(network)
             network.set_submodule(name, nn.Linear(head.in_features, self.classes))
         names = weights.meta["categories"] if self.classes is None else []
-        return network, weights.transforms().mean, weights.transforms().std, names
+        return network, weights.transforms().mean, weights.transforms().std, names, weights.transforms().crop_size[0]
 
     def _from_hugging_face(self) -> Any:
-        transformers = import_transformers("hub")
+        transformers = import_extra("transformers", "hub")
         options = {} if self.classes is None else {"num_labels": self.classes}
         config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False, **options)
         auto = transformers.AutoModelForImageClassification
@@ -90,15 +98,8 @@ class HubModel(nn.Module):
             network = auto.from_config(config, trust_remote_code=False)
         processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
-        return network, mean, std, [] if options else [config.id2label[n] for n in range(config.num_labels)]
-
-
-def import_transformers(extra: str) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError(f'This needs Hugging Face transformers: pip install "flashover[{extra}]"') from error
-    return transformers
+        names = [] if options else [config.id2label[n] for n in range(config.num_labels)]
+        return network, mean, std, names, getattr(config, "image_size", 224)
 
 
 def imagenet_names() -> list[str]:

@@ -13,7 +13,11 @@ from flashover.files import replacing
 from flashover.metrics import Proportion
 
 FORMAT = 1
-MEASURES = {"accuracy": "accuracy", "agreement": "agreement with the victim", "transfer_rate": "attacks that carry over"}
+MEASURES = {
+    "accuracy": "accuracy",
+    "agreement": "agreement with the victim",
+    "transfer_rate": "attacks that carry over",
+}
 
 
 @dataclass(frozen=True)

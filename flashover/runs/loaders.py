@@ -12,7 +12,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 class EpochSampler(DistributedSampler[int]):
     """Shuffles by epoch, on one device or several, and tells the data set the epoch."""
 
-    skip = 0
+    def __init__(self, dataset: Dataset[Any], batch_size: int, seed: int, trainer: Trainer | None) -> None:
+        world, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
+        super().__init__(dataset, world, rank, seed=seed)
+        self.batch_size, self.trainer = batch_size, trainer
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -20,31 +23,23 @@ class EpochSampler(DistributedSampler[int]):
             self.dataset.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
-        skip, self.skip = self.skip, 0
-        return itertools.islice(super().__iter__(), skip, None)
-
-
-class TrainingLoader(DataLoader[Any]):
-    """Serves a data set that builds whole batches, and takes up an epoch where a checkpoint left it."""
-
-    sampler: EpochSampler
-
-    def __init__(self, dataset: Dataset[Any], batch_size: int, seed: int, trainer: Trainer | None) -> None:
-        world, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
-        sampler = EpochSampler(dataset, world, rank, seed=seed)
-        # BatchNorm cannot train on a batch of one.
-        lone_last = len(sampler) % batch_size == 1 and len(sampler) > 1
-        super().__init__(
-            dataset, batch_size, sampler=sampler, collate_fn=as_given, drop_last=lone_last, generator=torch.Generator()
+        # Read at the first batch: none are done at the start of an epoch, and some after a resume within one.
+        done = (
+            self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            if self.trainer and self.trainer.training
+            else 0
         )
-        self._trainer = trainer
+        yield from itertools.islice(super().__iter__(), done * self.batch_size, None)
 
-    def state_dict(self) -> dict[str, int]:
-        progress = self._trainer.fit_loop.epoch_loop.batch_progress if self._trainer else None
-        return {"batches": 0 if progress is None or progress.is_last_batch else progress.current.processed}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.sampler.skip = state["batches"] % len(self) * (self.batch_size or 1)
+def training_loader(dataset: Dataset[Any], batch_size: int, seed: int, trainer: Trainer | None) -> DataLoader[Any]:
+    """Serves, shuffled, a data set that builds whole batches."""
+    sampler = EpochSampler(dataset, batch_size, seed, trainer)
+    # BatchNorm cannot train on a batch of one.
+    lone_last = len(sampler) % batch_size == 1 and len(sampler) > 1
+    return DataLoader(
+        dataset, batch_size, sampler=sampler, collate_fn=as_given, drop_last=lone_last, generator=torch.Generator()
+    )
 
 
 def evaluation_loader(dataset: Dataset[Any], batch_size: int) -> DataLoader[Any]:

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from flashover.errors import InputError
+from flashover.files import save_tensors
 
 
 def log_folder(trainer: Trainer) -> Path:
@@ -60,3 +61,9 @@ def from_rank_zero(work: Callable[[], Any], trainer: Trainer) -> Any:
     if isinstance(shared, InputError):
         raise shared
     return shared
+
+
+def save_checkpoint(trainer: Trainer, path: Path) -> None:
+    """Atomic and, unlike `Trainer.save_checkpoint`, waiting for no other rank, which may be gone."""
+    if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        save_tensors(trainer._checkpoint_connector.dump_checkpoint(weights_only=False), path)

@@ -17,9 +17,9 @@ def iterate(
     steps: int,
     *,
     capacity: int,
-    check_every: int,
-    review: Callable[[Rows, Tensor], Tensor],
-    capture: bool,
+    check_every: int = 1,
+    review: Callable[[Rows, Tensor], Tensor] = lambda _, real: ~real,
+    capture: bool = False,
 ) -> Rows:
     """Gives each row up to `steps` steps, and returns the rows as they ended, in their order.
 

@@ -134,6 +134,12 @@ class PreparedModel:
         if self.fast and not self._compiled and self._passes * self.anatomy.multiplications > enough:
             self.compile()
 
+    def tune_now(self, inputs: Tensor) -> None:
+        """For a caller that will go on to use the networks on many batches like this one."""
+        with isolated(self.model, inputs.device, 0):
+            self.examine(inputs.detach())
+            self.expect(_TUNE_AFTER_PASSES)
+
     def refresh(self) -> None:
         """Takes up new weights, with the copies that have agreed so far."""
         if self._recipe is not None:
@@ -196,7 +202,9 @@ class PreparedModel:
         def build(fold: bool, channels_last: bool, half: torch.dtype | None) -> Network:
             return self._read(tuning.tune(network, self.anatomy, fold=fold, channels_last=channels_last, half=half))
 
-        half = tuning.reduced_precision(self._probe.device, self.anatomy) if self._probe.dtype == torch.float32 else None
+        half = (
+            tuning.reduced_precision(self._probe.device, self.anatomy) if self._probe.dtype == torch.float32 else None
+        )
         for fold, channels_last in ((True, True), (True, False), (False, True)):
             exact, coarse = (partial(build, fold, channels_last, dtype) for dtype in (None, half))
             if (copied := self._if_it_agrees(exact, precise=True)) is not None:

@@ -242,5 +242,6 @@ def rank_within(slot: Tensor, score: Tensor) -> Tensor:
 
 
 def lowest_of_each(slot: Tensor, score: Tensor) -> Tensor:
-    """The index of each sample's lowest-scoring row."""
-    return (rank_within(slot, score) == 0).nonzero()[:, 0]
+    """The index of each sample's lowest-scoring row, in the order of the samples."""
+    lowest = (rank_within(slot, score) == 0).nonzero()[:, 0]
+    return lowest[slot[lowest].argsort()]

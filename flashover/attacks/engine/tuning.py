@@ -95,6 +95,9 @@ def tune(
         _replace(conv, torch.empty_like(conv.weight, memory_format=torch.channels_last).copy_(conv.weight), conv.bias)
         if conv.weight.device.type == "cpu" and SubpixelConv.suits(conv):
             conv.forward = SubpixelConv(conv)  # type: ignore[method-assign,assignment]
+    for conv in (layer for layer in ordered if isinstance(layer, nn.Conv1d) and layer.weight.device.type == "cpu"):
+        if (conv.in_channels, conv.padding, conv.dilation) == (1, (0,), (1,)) and conv.bias is None:
+            conv.forward = partial(_convolve_waveform, conv.weight, conv.stride[0])  # type: ignore[method-assign]
     if convs:
         # What follows the last convolution often calls view(), which channels-last would break.
         _wrap(convs[-1], lambda forward, x: forward(x).contiguous())
@@ -130,6 +133,11 @@ def _replace(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
 
 def _wrap(layer: Any, around: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]) -> None:
     layer.forward = partial(around, layer.forward)
+
+
+def _convolve_waveform(weight: Tensor, stride: int, x: Tensor) -> Tensor:
+    """A convolution of one channel as a matrix product, which a CPU does many times faster."""
+    return weight[:, 0] @ x[:, 0].unfold(1, weight.shape[2], stride).mT.to(weight.dtype)
 
 
 def _in_float32(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

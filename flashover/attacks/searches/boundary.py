@@ -97,7 +97,9 @@ def _plane(space: Space, r: Rows, gradient: Tensor, shortfall: Tensor) -> Plane:
     delta = r.x - r.clean
     slope = size(_free(space, r.x, gradient), _DUAL[space.norm]).clamp_min(1e-6)
     level = dot(gradient, delta) + shortfall
-    return Plane(space, r.clean, delta, gradient, level, shortfall, r.overshoot, size(delta, space.norm), shortfall / slope)
+    return Plane(
+        space, r.clean, delta, gradient, level, shortfall, r.overshoot, size(delta, space.norm), shortfall / slope
+    )
 
 
 def _move_l2(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ def conclude(search: Search, rows: Rows, *, refine: bool) -> None:
     if refine:
         # A penalty method follows the runner-up class, whose boundary need not be the nearest.
         rivals = walk(search, nearest_rivals(search, 20, 2, 1.1), 10, (1, 0.05), to_rival=True)
-        settle(search, best_of(search, walk(search, best_of(search, best, rivals), 15, (0.3, 0.01))))
+        settle(search, best_of(search, walk(search, best_of(search, best, rivals), 25, (0.3, 0.01))))
         fool_the_rest(search)
     elif search.space.levels is not None:
         settle(search, best)

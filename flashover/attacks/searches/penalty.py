@@ -18,6 +18,8 @@ def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, ro
         if rounds >= 10 and number == rounds - 1:
             rows.weight = high
         rows.peak_margin, rows.last_loss = rows.full(-torch.inf), rows.full(torch.inf)
+        rows.last_margin = rows.full(-torch.inf)
+        rows.is_last_round = rows.full(number == rounds - 1).bool()
         rows = minimise(rows)
         fooled = rows.peak_margin > rows.needed
         low, high = torch.where(fooled, low, rows.weight), torch.where(fooled, rows.weight, high)
@@ -26,12 +28,22 @@ def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, ro
 
 
 def abort_if_stalled(rows: Rows, loss: Tensor, steps: int) -> None:
-    """Ends the rows whose loss fell by less than 1e-4 of itself over the last tenth of the steps."""
-    due = rows.age % max(1, steps // 10) == 0
-    stalled = rows.last_loss - loss < 1e-4 * loss.abs()
-    # Adam's first steps raise the loss, so the first tenth is never the last.
-    rows.done = rows.done | (due & stalled & (rows.age > steps // 10))
-    rows.last_loss = torch.where(due, loss, rows.last_loss)
+    """After each tenth of the steps, ends the rows whose loss fell by less than 1e-4 of itself.
+
+    It also ends those whose weight is plainly too small: at their pace they would not reach the boundary in the steps
+    that are left. The next round takes them on with a larger one.
+    """
+    tenth = max(1, steps // 10)
+    due = rows.age % tenth == 0
+    # Adam's first steps raise the loss, so the first tenth says nothing of stalling.
+    stalled = (rows.last_loss - loss < 1e-4 * loss.abs()) & (rows.age > tenth)
+    projected = rows.margin + (rows.margin - rows.last_margin) * ((steps - rows.age) / tenth)
+    too_slow = (torch.maximum(projected, rows.peak_margin) < rows.needed) & ~rows.is_last_round
+    rows.done = rows.done | (due & (stalled | too_slow))
+    rows.last_loss, rows.last_margin = (
+        torch.where(due, loss, rows.last_loss),
+        torch.where(due, rows.margin, rows.last_margin),
+    )
 
 
 def unsquash(space: Space, x: Tensor, inset: float) -> Tensor:

@@ -81,9 +81,7 @@ def _unit_planes(planes: Tensor) -> Tensor:
     return planes / torch.linalg.vector_norm(planes, dim=(2, 3), keepdim=True).clamp_min(TINY)
 
 
-def square_search(
-    search: Search, rows: Rows, steps: int, first_share: float = 0.8, *, resume: bool = False
-) -> Rows:
+def square_search(search: Search, rows: Rows, steps: int, first_share: float = 0.8, *, resume: bool = False) -> Rows:
     """Keeps each proposal that raises the margin. With no budget, the radius grows until a success and then shrinks.
 
     With `resume`, the search goes on from each row's `pattern`.

@@ -58,5 +58,7 @@ class Disclosure:
 
     def regression_targets(self, answers: Tensor) -> Tensor:
         """Centred logits to fit a last layer to, with hidden entries a little below their bound."""
-        logits = 5 * answers if self.kind == "label" else answers.log().where(answers > 0, self.log_bounds(answers)[1] - 2)
+        logits = (
+            5 * answers if self.kind == "label" else answers.log().where(answers > 0, self.log_bounds(answers)[1] - 2)
+        )
         return logits - logits.mean(1, keepdim=True)

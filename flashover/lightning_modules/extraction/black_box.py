@@ -29,12 +29,18 @@ def load_victim(source: str | Path | Callable[..., Any]) -> Callable[..., Any]:
     if callable(source):
         return source
     name = str(source)
-    if Path(name).exists() or name.endswith((".ckpt", ".pt")) or not name.replace(".", "").replace(":", "").isidentifier():
+    if (
+        Path(name).exists()
+        or name.endswith((".ckpt", ".pt"))
+        or not name.replace(".", "").replace(":", "").isidentifier()
+    ):
         return load_network(name)
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"The victim {name} is neither a checkpoint nor a function that can be imported: {error}") from error
+        raise InputError(
+            f"The victim {name} is neither a checkpoint nor a function that can be imported: {error}"
+        ) from error
     require(callable(found) and not isinstance(found, type), f"The victim {name} is not a function.")
     return found
 
@@ -47,7 +53,11 @@ def victim_digest(victim: Callable[..., Any]) -> str:
         name, held, used = victim_digest(victim.func), [*victim.args, *victim.keywords.values()], []
     elif inspect.isfunction(victim):
         scope = inspect.getclosurevars(victim)
-        name, held, used = f"{victim.__module__}.{victim.__qualname__}", [*scope.nonlocals.values()], [*scope.globals.values()]
+        name, held, used = (
+            f"{victim.__module__}.{victim.__qualname__}",
+            [*scope.nonlocals.values()],
+            [*scope.globals.values()],
+        )
     else:
         owner = getattr(victim, "__self__", victim)
         name = f"{type(owner).__module__}.{type(owner).__qualname__}.{getattr(victim, '__name__', '')}"

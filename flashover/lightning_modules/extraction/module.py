@@ -30,7 +30,7 @@ from flashover.networks import load_network
 from flashover.networks.descriptions import describe
 from flashover.networks.hub import last_linear
 from flashover.runs.batches import inputs_and_labels
-from flashover.runs.loaders import TrainingLoader, evaluation_loader
+from flashover.runs.loaders import training_loader, evaluation_loader
 from flashover.runs.outputs import from_rank_zero, patient_group
 
 
@@ -111,10 +111,19 @@ class Extraction(ClassifierModule):
         self.budget, self.answer, self.top_k, self.decimals = budget, answer, top_k, decimals
         self.pool, self.pool_data, self.pool_limit = pool and str(Path(pool).absolute()), pool_data, pool_limit
         self.selection, self.rounds, self.first_share, self.candidates = selection, rounds, first_share, candidates
-        self.text_encoder, self.fit_head, self.held_out, self.temperature = text_encoder, fit_head, held_out, temperature
+        self.text_encoder, self.fit_head, self.held_out, self.temperature = (
+            text_encoder,
+            fit_head,
+            held_out,
+            temperature,
+        )
         self.views, self.optimizer, self.scheduler = views, optimizer, scheduler
         self.transfer_eps, self.transfer_samples, self.align = transfer_eps, transfer_samples, align
-        self.cache, self.victim_name, self.query_batch_size = cache and str(Path(cache).absolute()), victim_name, query_batch_size
+        self.cache, self.victim_name, self.query_batch_size = (
+            cache and str(Path(cache).absolute()),
+            victim_name,
+            query_batch_size,
+        )
         self.seed = seed
         self.disclosure = Disclosure(answer, top_k, decimals)
         self.asked, self.answers = torch.empty(0, dtype=torch.long), torch.empty(0)
@@ -157,7 +166,10 @@ class Extraction(ClassifierModule):
         if box is None:
             raise InputError("There is no victim. Give --model.victim: a checkpoint, or the import path of a function.")
         self._box, self._pool = box, self._read_pool(data, example.shape[1:])
-        require(self.budget <= len(self._pool), f"The budget is {self.budget}, but the pool has {len(self._pool)} distinct images.")
+        require(
+            self.budget <= len(self._pool),
+            f"The budget is {self.budget}, but the pool has {len(self._pool)} distinct images.",
+        )
         choice = (self._sizes, self.selection, self.candidates, self.fit_head, self.seed, self.disclosure)
         student = describe(self.network) if len(self._sizes) > 1 else None
         self._plan = digest(box.folder.name, self._pool.digest, choice, student)
@@ -183,11 +195,15 @@ class Extraction(ClassifierModule):
         held = self._validation_size
         answered = Answered(self._pool.images, self.budget - held, lambda: (self.asked[held:], self.answers[held:]))
         batch_size = getattr(self.trainer.datamodule, "batch_size", 128)  # type: ignore[attr-defined]
-        return TrainingLoader(answered, batch_size, self.seed, self.trainer)
+        return training_loader(answered, batch_size, self.seed, self.trainer)
 
     def val_dataloader(self) -> Any:
         held = self._validation_size
-        return evaluation_loader(Answered(self._pool.images, held, lambda: (self.asked, self.answers)), 256) if held else []
+        return (
+            evaluation_loader(Answered(self._pool.images, held, lambda: (self.asked, self.answers)), 256)
+            if held
+            else []
+        )
 
     def on_train_epoch_start(self) -> None:
         # The rounds are spread over the first 60% of the epochs, and the last epoch has them all.
@@ -229,7 +245,9 @@ class Extraction(ClassifierModule):
             rows = rows[~torch.isin(rows, self.asked)]
             logits = self._student_logits(rows)
         rank = selection.by_uncertainty if self.selection == "uncertain" else selection.by_confidence
-        return torch.full_like(noise, torch.inf).index_put_((rows,), rank(logits, torch.rand(len(rows), generator=torch.Generator().manual_seed(number))))
+        return torch.full_like(noise, torch.inf).index_put_(
+            (rows,), rank(logits, torch.rand(len(rows), generator=torch.Generator().manual_seed(number)))
+        )
 
     @cached_property
     def _scored(self) -> Tensor:
@@ -282,7 +300,8 @@ class Extraction(ClassifierModule):
         images, answers = batch
         logits = self(images)
         loss = self.disclosure.loss(logits, answers, self.temperature)
-        self.add_to_means(dataloader_idx, agreement=logits.argmax(1) == answers.argmax(1), loss=loss)
+        counts = self._ids[dataloader_idx].next(len(images)).counts
+        self.add_to_means(dataloader_idx, counts, agreement=logits.argmax(1) == answers.argmax(1), loss=loss)
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()

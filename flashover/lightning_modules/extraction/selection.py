@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashover.networks.hub import import_transformers
+from flashover.extras import import_extra
 
 Selection = Literal["random", "uncertain", "confident", "class_names"]
 
@@ -32,7 +32,7 @@ def by_group_weight(groups: Tensor, weights: Tensor, noise: Tensor) -> Tensor:
 
 def name_similarity(group_names: Sequence[str], class_names: Sequence[str], encoder: str) -> Tensor:
     """For each group, the sum of its name's cosine similarities to the task's class names, scaled onto [0, 1]."""
-    transformers = import_transformers("hub")
+    transformers = import_extra("transformers", "hub")
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
     model = transformers.AutoModel.from_pretrained(encoder, trust_remote_code=False).eval()
 

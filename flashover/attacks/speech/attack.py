@@ -1,0 +1,251 @@
+"""Making a CTC recogniser write a chosen text (Carlini and Wagner 2018)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from flashover.attacks.engine import norms
+from flashover.attacks.engine.isolation import isolated
+from flashover.attacks.engine.loop import iterate
+from flashover.attacks.engine.rows import Rows
+from flashover.attacks.searches import adam
+from flashover.attacks.settings import Settings
+from flashover.attacks.speech import decoding
+from flashover.attacks.speech.alignments import Alignment, align, spelled_out
+from flashover.attacks.speech.decoding import Decoder
+from flashover.attacks.speech.losses import LOSSES, Frames, LossName, Scores, default_kappa
+from flashover.attacks.speech.prepared import PreparedRecogniser
+from flashover.attacks.speech.referee import SpeechGoal, decibels, error_rates, sixteen_bit
+from flashover.errors import InputError, require
+from flashover.networks.recognisers import Recogniser
+
+# Samples in one step: about 2 minutes of speech, which takes wav2vec2-base some 10 GB.
+_STEP_SAMPLES = 2_000_000
+X = dict(b1=0.8, b2=0.95, grow=1.25, every=25, decay=0.97, floor=0.15, eps=0.03)
+
+
+@dataclass(frozen=True)
+class ClipResult:
+    """One clip's outcome. A clip that held has its clean audio; one that was left out has only its `problem`."""
+
+    problem: str | None = None
+    adversarial: Tensor = field(default_factory=lambda: torch.empty(0), repr=False)
+    success: bool = False
+    distance: float = torch.inf
+    queries: int = 0
+    truth: str = ""
+    target: str | None = None
+    clean_text: str = ""
+    text: str = ""
+    figures: dict[str, float | str | bool] = field(default_factory=dict)
+
+
+@dataclass
+class _Clip:
+    clean: Tensor
+    clean_logits: Tensor
+    goal: SpeechGoal
+    path: Tensor | None = None
+
+    def tokens(self, text: str | None) -> list[int]:
+        return self.goal.alphabet.encode(text or "")
+
+
+@dataclass(frozen=True)
+class SpeechAttack(Settings):
+    """Adam on each waveform, inside a ball that shrinks with each success.
+
+    Args:
+        loss: What to minimise. `inverted_ctc` is untargeted, and the others need a target.
+        on: Whether losses that compare scores take logits or probabilities.
+        kappa: The loss's margin or weight; each loss has a default.
+        alignment: Which symbol each frame should give. A forced one follows the model as the attack goes on.
+        ctc_steps: Minimises plain CTC first, for this many steps or until the first success.
+        mode: `unbounded` just minimises the loss, and stops at the first success.
+        norm: The ball's norm, and that of the distances.
+        start_db: The first radius, relative to the clip's own norm. It grows while there is no success.
+        shrink: After a success, the radius becomes this share of the perturbation's norm.
+        rate: Adam's step, as a share of the radius for each sample.
+        steps: The most steps for a clip.
+        patience: A clip ends once this many steps have passed since its last success.
+        decoder: Which decoder must be fooled.
+        beam_width: The width of the beam search.
+        error_rate: An untargeted attack succeeds at this word error rate.
+    """
+
+    loss: LossName = "carlini_wagner"
+    on: Scores = "logits"
+    kappa: float | None = None
+    alignment: Alignment = "forced"
+    ctc_steps: int = 30
+    mode: Literal["bounded", "unbounded"] = "bounded"
+    norm: Literal["linf", "l2"] = "linf"
+    start_db: float = -42.0
+    shrink: float = 0.9
+    rate: float = 0.3
+    steps: int = 500
+    patience: int = 20
+    decoder: Decoder = "greedy"
+    beam_width: int = 10
+    error_rate: float = 0.5
+
+    positive = ("shrink", "rate", "steps", "patience", "beam_width", "error_rate")
+
+    @property
+    def targeted(self) -> bool:
+        return self.loss != "inverted_ctc"
+
+    def __call__(
+        self,
+        model: Recogniser | PreparedRecogniser,
+        waveforms: Sequence[Tensor],
+        transcripts: Sequence[str | None] | None = None,
+        targets: Sequence[str | None] | str | None = None,
+    ) -> list[ClipResult]:
+        """Attacks mono clips in [−1, 1] at the model's rate. A missing transcript is taken from the model."""
+        prepared = model if isinstance(model, PreparedRecogniser) else PreparedRecogniser(model)
+        texts = [None] * len(waveforms) if transcripts is None else transcripts
+        aims = [targets] * len(waveforms) if targets is None or isinstance(targets, str) else targets
+        results: dict[int, ClipResult] = {}
+        clips: dict[int, _Clip] = {}
+        with isolated(prepared.model, waveforms[0].device if len(waveforms) else torch.device("cpu"), 0):
+            for number, given in enumerate(zip(waveforms, texts, aims, strict=True)):
+                try:
+                    clips[number] = self._clip(prepared, *given)
+                except InputError as error:
+                    results[number] = ClipResult(problem=str(error))
+            ends = self._search(prepared, list(clips.values())) if clips else None
+            for row, (number, clip) in enumerate(clips.items()):
+                assert ends is not None
+                results[number] = self._verdict(prepared, clip, ends[row : row + 1])
+        return [results[number] for number in range(len(waveforms))]
+
+    def _clip(self, model: PreparedRecogniser, waveform: Tensor, transcript: str | None, target: str | None) -> _Clip:
+        require(waveform.ndim == 1 and waveform.is_floating_point(), "it must be one channel of floats")
+        require(len(waveform), "it is empty")
+        require(waveform.abs().max() <= 1, "it holds NaN, or values outside [-1, 1]")
+        clean, alphabet = sixteen_bit(waveform.detach().float()), model.alphabet
+        require(clean.abs().max() > 0, "it is silent")
+        require(len(clean) >= model.model.sample_rate // 10, "it is shorter than 0.1 s")
+        require(target is not None or not self.targeted, "it has no target")
+        target, logits = alphabet.fitted(target or "") if self.targeted else None, model.judge(clean)
+        if target is not None:
+            require(
+                not alphabet.unknown(target),
+                f"its target has {alphabet.unknown(target)!r}, outside the model's alphabet",
+            )
+            needed = len(spelled_out(alphabet.encode(target), alphabet.blank))
+            require(needed <= len(logits), f"its target needs {needed} frames, and it has {len(logits)}")
+        truth = alphabet.spoken(transcript) if transcript else decoding.greedy(logits, alphabet)
+        return _Clip(clean, logits, SpeechGoal(alphabet, truth, target, self.error_rate, self.decoder, self.beam_width))
+
+    def _loss(self, clip: _Clip, logits: Tensor, opening: bool) -> Tensor:
+        blank, target, space = clip.goal.alphabet.blank, clip.tokens(clip.goal.target), clip.goal.alphabet.space
+        # Recognisers close their last word with a space, and are easier to steer if they may.
+        if target and space is not None and len(spelled_out(target, blank)) < len(logits):
+            target.append(space)
+        frames = Frames(
+            logits,
+            blank,
+            target,
+            clip.tokens(clip.goal.truth),
+            lambda: align(self.alignment, logits, target, blank),
+            self.on,
+        )
+        kappa = default_kappa(self.loss, self.on) if self.kappa is None else self.kappa
+        return LOSSES["ctc" if opening and self.targeted else self.loss](frames, kappa)
+
+    def _search(self, model: PreparedRecogniser, clips: list[_Clip]) -> Rows:
+        def step(r: Rows) -> None:
+            live = [clips[slot] for slot in r.slot.tolist()]
+            x = sixteen_bit(r.clean + r.delta).requires_grad_()
+            waveforms = [row[: len(clip.clean)] for row, clip in zip(x, live, strict=True)]
+            logits = model.steer(waveforms, [len(clip.clean_logits) for clip in live])
+            opening = (r.score.isinf() & (r.age < self.ctc_steps))[:, 0].tolist()
+            losses = [self._loss(*each) for each in zip(live, logits, opening, strict=True)]
+            (gradient,) = torch.autograd.grad(losses, x)
+            claims = [clip.goal.holds(found.detach()) for clip, found in zip(live, logits, strict=True)]
+            wins = [
+                claim and clip.goal.holds(model.judge(w.detach()))
+                for claim, clip, w in zip(claims, live, waveforms, strict=True)
+            ]
+            r.calls = r.calls + 1 + r.calls.new_tensor(claims)[:, None]
+            self._advance(r, x.detach(), gradient.nan_to_num(0, 0, 0), torch.tensor(wins, device=x.device)[:, None])
+
+        rows = Rows(clean=pad_sequence([clip.clean for clip in clips], batch_first=True))
+        rows.slot = torch.arange(len(clips), device=rows.clean.device)
+        rows.samples = rows.clean.new_tensor([[len(clip.clean)] for clip in clips])
+        rows.best, rows.delta = rows.clean, torch.zeros_like(rows.clean)
+        rows.radius = norms.size(rows.clean, self.norm) * 10 ** (self.start_db / 20)
+        rows.score, rows.calls, rows.waited = rows.full(torch.inf), rows.full(1), rows.full(0)
+        adam.reset(rows)
+        # A CPU gains nothing from a batch.
+        capacity = (
+            1
+            if rows.clean.device.type == "cpu" and not model.together
+            else max(1, _STEP_SAMPLES // rows.clean.shape[1])
+        )
+        while True:
+            try:
+                return iterate(step, rows, self.steps, capacity=capacity)
+            except torch.OutOfMemoryError:
+                if min(capacity, len(rows)) == 1:
+                    raise
+                capacity = min(capacity, len(rows)) // 2
+
+    def _advance(self, r: Rows, x: Tensor, gradient: Tensor, won: Tensor) -> None:
+        distance = norms.size(x - r.clean, self.norm)
+        better = won & (distance < r.score)
+        r.best, r.score = torch.where(better, x, r.best), torch.where(better, distance, r.score)
+        r.waited = torch.where(better, 0, r.waited + 1)
+        unsolved = r.score.isinf()
+        stuck = unsolved & (r.waited % X["every"] == 0) & (r.waited > X["every"])
+        r.radius = torch.where(better, self.shrink * distance, torch.where(stuck, X["grow"] * r.radius, r.radius))
+        r.done = ~unsolved & ((r.waited >= self.patience) | (r.score == 0) | (self.mode == "unbounded"))
+        # In units of the mean sample's gradient, so that padding changes nothing.
+        scaled = norms.unit(gradient, "l2") * r.samples.sqrt()
+        mean, pace = adam.moments(r, scaled, (X["b1"], X["b2"]), X["eps"])
+        each = r.radius if self.norm == "linf" else r.radius / r.samples.sqrt()
+        delta = r.delta - self.rate * each * (X["decay"] ** r.age).clamp_min(X["floor"]) * mean * pace
+        r.delta = norms.project(delta, r.radius, self.norm) if self.mode == "bounded" else delta
+
+    def _verdict(self, model: PreparedRecogniser, clip: _Clip, end: Rows) -> ClipResult:
+        goal, adversarial = clip.goal, end.best[0, : len(clip.clean)].clone()
+        logits, delta = model.judge(adversarial), adversarial - clip.clean
+        success = goal.holds(logits)
+        texts = {
+            "greedy": decoding.greedy(logits, goal.alphabet),
+            "beam": decoding.beam(logits, goal.alphabet, self.beam_width),
+        }
+        by_beam = self.decoder == "beam" or (self.decoder == "either" and not goal.met_by(texts["greedy"]))
+        text = texts["beam" if by_beam else "greedy"]
+        wer, cer = error_rates(text, goal.truth if goal.target is None else goal.target)
+        tokens = F.pad(logits.argmax(1).unique_consecutive(), (0, 0))
+        figures: dict[str, float | str | bool] = {
+            "greedy_success": goal.met_by(texts["greedy"]),
+            "beam_success": goal.met_by(texts["beam"]),
+            "beam_prediction": texts["beam"],
+            "wer": wer,
+            "cer": cer,
+            "decoder_score": float(
+                decoding.log_likelihood(logits, tokens[tokens != goal.alphabet.blank].tolist(), goal.alphabet.blank)
+            ),
+            "snr_db": -decibels(delta.norm() / clip.clean.norm()),
+            "peak_db": decibels(delta.abs().max() / clip.clean.abs().max()),
+        }
+        return ClipResult(
+            adversarial=adversarial,
+            success=success,
+            distance=float(norms.size(delta[None], self.norm)) if success else torch.inf,
+            queries=int(end.calls) + 1,
+            truth=goal.truth,
+            target=goal.target,
+            clean_text=decoding.greedy(clip.clean_logits, goal.alphabet),
+            text=text,
+            figures=figures,
+        )

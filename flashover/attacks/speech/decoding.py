@@ -1,0 +1,34 @@
+"""From a clip's logits, (frames, symbols), to text."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashover.extras import import_extra
+from flashover.networks.alphabet import Alphabet
+
+Decoder = Literal["greedy", "beam", "either", "both"]
+_PRIVATE_USE = 0xF0000
+
+
+def greedy(logits: Tensor, alphabet: Alphabet) -> str:
+    path = logits.argmax(1).unique_consecutive()
+    return alphabet.decode(path[path != alphabet.blank].tolist())
+
+
+def beam(logits: Tensor, alphabet: Alphabet, width: int) -> str:
+    """Prefix beam search, with no language model."""
+    search = import_extra("fast_ctc_decode", "speech").beam_search
+    # The library wants the blank first, and one character for each symbol.
+    order = [alphabet.blank, *(token for token in range(logits.shape[1]) if token != alphabet.blank)]
+    probabilities = logits.detach().float().softmax(1)[:, order].cpu().contiguous().numpy()
+    found, _ = search(probabilities, [chr(_PRIVATE_USE + token) for token in order], width, 0.0)
+    return alphabet.decode(ord(character) - _PRIVATE_USE for character in found)
+
+
+def log_likelihood(logits: Tensor, tokens: list[int], blank: int) -> Tensor:
+    """The log-probability of a text, summed over its alignments."""
+    text = torch.tensor([tokens], dtype=torch.long, device=logits.device)
+    return -F.ctc_loss(logits.log_softmax(1)[:, None], text, [len(logits)], [len(tokens)], blank, "sum", True)

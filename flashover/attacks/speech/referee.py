@@ -1,0 +1,65 @@
+"""Whether a waveform counts: as 16-bit audio, alone, on the user's own model in full precision."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flashover.attacks.engine.goal import rounding_margin
+from flashover.attacks.speech import decoding
+from flashover.attacks.speech.decoding import Decoder
+from flashover.networks.alphabet import Alphabet
+
+FULL_SCALE = 32768
+
+
+def sixteen_bit(waveform: Tensor) -> Tensor:
+    """What a WAV file holds of it."""
+    return (waveform * FULL_SCALE).round().clamp(-FULL_SCALE, FULL_SCALE - 1) / FULL_SCALE
+
+
+def decibels(ratio: Tensor) -> float:
+    return 20 * math.log10(ratio) if ratio > 0 else -math.inf
+
+
+def error_rates(heard: str, reference: str) -> tuple[float, float]:
+    """By words and by characters."""
+    from torchmetrics.functional.text import char_error_rate, word_error_rate
+
+    if not reference:
+        return float(bool(heard)), float(bool(heard))
+    return float(word_error_rate(heard, reference)), float(char_error_rate(heard, reference))
+
+
+@dataclass(frozen=True)
+class SpeechGoal:
+    """Write `target` exactly or, with no target, get at least `error_rate` of the words of `truth` wrong."""
+
+    alphabet: Alphabet
+    truth: str
+    target: str | None
+    error_rate: float
+    decoder: Decoder
+    beam_width: int
+
+    def met_by(self, text: str) -> bool:
+        return error_rates(text, self.truth)[0] >= self.error_rate if self.target is None else text == self.target
+
+    def greedy_holds(self, logits: Tensor) -> bool:
+        """Also with each frame's near-ties broken the other way, as another device might."""
+        best = logits.argmax(1, keepdim=True)
+        shaken = logits.scatter_add(1, best, -10 * rounding_margin(logits))
+        return all(self.met_by(decoding.greedy(scores, self.alphabet)) for scores in (logits, shaken))
+
+    def beam_holds(self, logits: Tensor) -> bool:
+        return self.met_by(decoding.beam(logits, self.alphabet, self.beam_width))
+
+    def holds(self, logits: Tensor) -> bool:
+        if not torch.isfinite(logits).all():
+            return False
+        if self.decoder == "beam":
+            return self.beam_holds(logits)
+        by_greedy = self.greedy_holds(logits)
+        settled = self.decoder == "greedy" or by_greedy == (self.decoder == "either")
+        return by_greedy if settled else self.beam_holds(logits)

@@ -1,0 +1,13 @@
+# Copies a CIFAR-10 victim into a pretrained DINOv2. Give --model.pool a folder of any photos.
+model:
+  class_path: Extraction
+  init_args:
+    network: {class_path: HubModel, init_args: {name: timm/vit_small_patch14_dinov2.lvd142m, classes: 10, size: 112}}
+    fit_head: true
+    selection: confident
+    rounds: 3
+    first_share: 0.5
+    views: {flip: true}
+    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.00004, weight_decay: 0, fused: true}}
+data: {class_path: CIFAR10, init_args: {batch_size: 32}}
+trainer: {max_epochs: 4}

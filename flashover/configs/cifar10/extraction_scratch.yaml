@@ -1,0 +1,9 @@
+# Copies a CIFAR-10 victim into a student with no pretraining. Give --model.pool a folder of any photos.
+model:
+  class_path: Extraction
+  init_args:
+    network: {class_path: ResNet8, init_args: {width: 32}}
+    views: {flip: true, shift: 2, mixup: 0.5}
+    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.008, weight_decay: 0.05, fused: true}}
+data: {class_path: CIFAR10, init_args: {batch_size: 64}}
+trainer: {max_epochs: 60, check_val_every_n_epoch: 10}

@@ -1,0 +1,74 @@
+"""A speech recogniser to be tested and attacked."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+from torchmetrics.functional.text import char_error_rate, word_error_rate
+
+from flashover.attacks.speech import decoding
+from flashover.errors import require
+from flashover.networks.checkpoints import load_weights_file
+from flashover.networks.recognisers import HubRecogniser, Recogniser
+from flashover.runs.outputs import gathered
+from flashover.runs.sample_ids import evaluation_ids, stage_name
+
+
+class SpeechVictim(LightningModule):
+    """Reports the word and character error rates of a CTC recogniser, on the clips that have transcripts.
+
+    Args:
+        name: A Hugging Face CTC model.
+        network: Your own module, from waveforms (clips, samples) and lengths to logits (clips, frames, symbols).
+        weights: A state dict or safetensors file to load into it.
+        symbols: The text of each of its outputs. A space may be written `|`.
+        blank: Which of its outputs is CTC's blank.
+        sample_rate: The rate that it expects.
+    """
+
+    def __init__(
+        self,
+        name: str = "facebook/wav2vec2-base-960h",
+        network: nn.Module | None = None,
+        weights: str | None = None,
+        symbols: str | list[str] | None = None,
+        blank: int = 0,
+        sample_rate: int = 16_000,
+    ) -> None:
+        super().__init__()
+        require((network is None) == (symbols is None), "Give both network and symbols, or neither.")
+        self.network = (
+            HubRecogniser(name) if network is None else Recogniser(network, list(symbols or ()), blank, sample_rate)
+        )
+        if weights is not None:
+            load_weights_file(self.network.network, weights)
+        self.sample_rate = self.network.sample_rate
+
+    def on_test_epoch_start(self) -> None:
+        self._ids = evaluation_ids(self.trainer)
+        self._pairs: list[tuple[str, str]] = []
+        self._problems: list[str] = []
+
+    def test_step(self, batch: list[dict[str, Any]], batch_idx: int, dataloader_idx: int = 0) -> None:
+        alphabet, counts = self.network.alphabet, self._ids[dataloader_idx].next(len(batch)).counts
+        for clip in (clip for clip, counted in zip(batch, counts, strict=True) if counted):
+            if clip["problem"]:
+                self._problems.append(f"{clip['name']}: {clip['problem']}")
+            elif truth := alphabet.spoken(clip["transcript"] or ""):
+                self._pairs.append((decoding.greedy(self.network([clip["waveform"]])[0], alphabet), truth))
+
+    def on_test_epoch_end(self) -> None:
+        pairs, problems = gathered(self._pairs, self.trainer), gathered(self._problems, self.trainer)
+        figures = {"transcribed_clips": float(len(pairs)), "unreadable_clips": float(len(problems))}
+        if pairs:
+            heard, truths = map(list, zip(*pairs, strict=True))
+            figures |= {"wer": float(word_error_rate(heard, truths)), "cer": float(char_error_rate(heard, truths))}
+        if problems and not any(hasattr(callback, "results") for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+            rank_zero_warn(f"Left out: {'; '.join(problems)}")
+        stage = stage_name(self.trainer)
+        self.log_dict({f"{stage}/{name}": value for name, value in figures.items()}, sync_dist=True, reduce_fx="max")
+
+    on_validation_epoch_start = on_test_epoch_start
+    validation_step = test_step
+    on_validation_epoch_end = on_test_epoch_end

@@ -1,0 +1,83 @@
+"""CTC speech recognisers whose answer for a clip does not depend on the other clips of its batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from flashover.errors import InputError, require
+from flashover.extras import import_extra
+from flashover.networks.alphabet import Alphabet
+
+
+class Recogniser(nn.Module):
+    """Wraps a module from waveforms (clips, samples) and their lengths to logits (clips, frames, symbols).
+
+    Args:
+        network: The module. It may return a tuple that starts with the logits.
+        symbols: The text of each output.
+        blank: Which output is CTC's blank.
+        sample_rate: The rate that the module expects.
+    """
+
+    def __init__(self, network: nn.Module, symbols: Sequence[str], blank: int = 0, sample_rate: int = 16_000) -> None:
+        super().__init__()
+        self.network, self.symbols, self.blank, self.sample_rate = network, list(symbols), blank, sample_rate
+        self.alphabet = Alphabet(symbols, blank)
+
+    def forward(self, waveforms: Sequence[Tensor], frames: Sequence[int] | None = None) -> list[Tensor]:
+        """Each clip's logits, (frames, symbols): one clip at a time or, given each one's `frames`, all together."""
+        if frames is None:
+            return [self._together([waveform])[0].float() for waveform in waveforms]
+        return [logits[:count].float() for logits, count in zip(self._together(waveforms), frames, strict=True)]
+
+    def _together(self, waveforms: Sequence[Tensor]) -> Tensor:
+        lengths = torch.tensor([len(waveform) for waveform in waveforms], device=waveforms[0].device)
+        output = self.network(pad_sequence(list(waveforms), batch_first=True), lengths)
+        logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+        require(
+            logits.ndim == 3 and logits.shape[::2] == (len(waveforms), len(self.symbols)),
+            f"The recogniser returned shape {tuple(logits.shape)}; expected (clips, frames, {len(self.symbols)} symbols).",
+        )
+        return logits
+
+
+class HubRecogniser(Recogniser):
+    """A Hugging Face CTC model that reads raw waveforms, such as wav2vec2, HuBERT or WavLM.
+
+    Args:
+        name: Its name on the hub, or a folder.
+    """
+
+    def __init__(self, name: str = "facebook/wav2vec2-base-960h") -> None:
+        transformers = import_extra("transformers", "speech")
+        try:
+            model = transformers.AutoModelForCTC.from_pretrained(name, trust_remote_code=False)
+            processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"The CTC model {name} could not be loaded: {str(error).splitlines()[0]}") from error
+        require(
+            model.main_input_name == "input_values", f"{name} reads spectrograms, which cannot be attacked by name."
+        )
+        # Only training reads it, and most checkpoints leave it random, which would make every load another model.
+        if getattr(model.base_model, "masked_spec_embed", None) is not None:
+            model.base_model.masked_spec_embed.data.zero_()
+        symbols = processor.tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size)))
+        super().__init__(model, symbols, processor.tokenizer.pad_token_id, processor.feature_extractor.sampling_rate)
+        self.name, self.normalises = name, processor.feature_extractor.do_normalize
+
+    def _together(self, waveforms: Sequence[Tensor]) -> Tensor:
+        model: Any = self.network
+        if self.normalises:
+            waveforms = [(x - x.mean()) * torch.rsqrt(x.var(correction=0) + 1e-7) for x in waveforms]
+        if len(waveforms) == 1:
+            return model(waveforms[0][None]).logits
+        # The front end normalises over time, so padding would leak into it; the encoder has a mask.
+        base = model.base_model
+        features = [base.feature_extractor(waveform[None])[0].T for waveform in waveforms]
+        mask = pad_sequence([part.new_ones(len(part), dtype=torch.bool) for part in features], batch_first=True)
+        projected = base.feature_projection(pad_sequence(features, batch_first=True))
+        hidden = projected[0] if isinstance(projected, tuple) else projected
+        return model.lm_head(base.encoder(hidden, attention_mask=mask)[0])

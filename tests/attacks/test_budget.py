@@ -1,0 +1,80 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from flashover.attacks import APGD, FGSM, PGD, Audit, MinimumNorm, Square
+from tests.support import exact_distances, linear_problem
+
+
+def test_fgsm_is_the_sign_of_the_cross_entropy_gradient(model, digits):
+    inputs, labels = digits
+    leaf = inputs.double().requires_grad_()
+    (gradient,) = torch.autograd.grad(F.cross_entropy(model.double()(leaf), labels), leaf)
+    expected = (inputs + 0.15 * gradient.sign().float()).clamp(0, 1)
+    result = FGSM(0.15)(model.float(), inputs, labels)
+    moved = result.success & (result.distance > 0)
+    assert moved.sum() > 10
+    assert ((result.adversarial - expected)[moved].abs() > 1e-6).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("make", [Audit, lambda *a: APGD(*a, loss="margin", steps=20)], ids=["Audit", "APGD"])
+def test_breaks_exactly_the_samples_that_a_linear_model_allows(make, norm, classes):
+    model, inputs, labels = linear_problem(classes, samples=40)
+    exact = exact_distances(model, inputs, labels, norm)
+    eps = float(exact.mean())
+    result, clear = make(eps, norm)(model, inputs, labels), (exact / eps - 1).abs() > 0.01
+    assert torch.equal(result.success[clear], (exact < eps)[clear])
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize(
+    ("make", "slack"),
+    [
+        (FGSM, 1.02),
+        (PGD, 1.05),
+        (APGD, 1.02),
+        (lambda *a: APGD(*a, loss="dlr"), 1.02),
+        (lambda *a: Square(*a, 1000), 1.6),
+    ],
+)
+@pytest.mark.parametrize("targeted", [False, True])
+def test_two_classes_fall_just_past_the_optimum(make, slack, norm, targeted):
+    model, inputs, labels = linear_problem(classes=2, samples=30)
+    exact = exact_distances(model, inputs, labels, norm)
+    eps = float(exact.median())
+    result = make(eps, norm)(model, inputs, labels, 1 - labels if targeted else None)
+    assert result.success[exact < eps / slack].all()
+    assert not result.success[exact > eps].any()
+
+
+@pytest.mark.parametrize("shape", [(37,), (5, 6), (3, 7, 5), (2, 3, 4, 4)])
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_square_takes_any_shape_and_no_gradient(shape, norm):
+    model, inputs, labels = linear_problem(classes=2, samples=8, shape=shape)
+    eps = 2 * float(exact_distances(model, inputs, labels, norm).max())
+    result = Square(eps, norm, queries=500)(lambda x: model(x).detach(), inputs, labels)
+    assert result.success.all()
+    assert result.notes == ()
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 1.4)])
+def test_audit_is_at_least_as_strong_as_the_others(norm, eps, model, digits):
+    audit = Audit(eps, norm)(model, *digits).success
+    assert 5 < audit.sum() < 45
+    others = [PGD(eps, norm, restarts=2), APGD(eps, norm, "dlr", steps=30, rivals=3), Square(eps, norm, 300)]
+    for broken in [attack(model, *digits).success for attack in others]:
+        assert not (broken & ~audit).any()
+    assert not ((MinimumNorm(norm)(model, *digits).distance < 0.99 * eps) & ~audit).any()
+
+
+def test_broken_samples_leave_early(model, digits):
+    result = PGD(0.1, steps=100)(model, *digits)
+    assert result.queries[~result.success].min() >= 100
+    assert result.queries[result.success].float().mean() < 60
+
+
+def test_a_budget_of_zero_leaves_the_clean_accuracy(model, digits):
+    result = PGD(0.0, steps=2)(model, *digits)
+    assert result.robust_accuracy == result.clean_accuracy

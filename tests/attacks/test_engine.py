@@ -1,0 +1,185 @@
+import itertools
+
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+
+from flashover.attacks import APGD, PGD, Audit, CarliniWagnerL2, MinimumNorm, PreparedModel, Square, Szegedy
+from flashover.attacks.engine import graphs, loop, randomness, tuning
+from flashover.attacks.engine.isolation import isolated
+from flashover.attacks.engine.space import Space
+from flashover.attacks.engine.subpixel import SubpixelConv
+from flashover.networks import ResNet8
+from tests.support import Around
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+STEPPED = [
+    PGD(0.1, steps=20),
+    APGD(0.1, steps=20),
+    Square(0.2, queries=40),
+    Square(3.0, "l2", queries=40),
+    Audit(0.1),
+    CarliniWagnerL2(search_steps=2, steps=20),
+    Szegedy(optimizer="lbfgs", search_steps=2, steps=20),
+    MinimumNorm(levels=256),
+    MinimumNorm("linf"),
+    MinimumNorm("l1"),
+]
+
+
+def with_statistics(network, shape):
+    for _ in range(3):
+        network.train()(torch.rand(16, *shape))
+    return network.eval()
+
+
+def prepared(model, inputs):
+    found = PreparedModel(model)
+    found.tune_now(inputs)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding"),
+    [c for c in itertools.product([1, 3, 8], [1, 3, 4, 7], [1, 2, 3], [0, 1, 3]) if c[3] < c[1]],
+)
+def test_subpixel_gradient_is_autograds(channels, kernel, stride, padding):
+    conv = nn.Conv2d(channels, 5, kernel, stride, padding).double().requires_grad_(False)
+    x = torch.rand(2, channels, 13, 10, dtype=torch.float64, requires_grad=True)
+    upstream = torch.randn_like(conv(x))
+    ours, theirs = (torch.autograd.grad(f(x), x, upstream)[0] for f in (SubpixelConv(conv), conv))
+    assert torch.allclose(ours, theirs)
+
+
+def test_the_copy_folds_every_batch_norm_and_agrees():
+    model, inputs = with_statistics(ResNet8((3, 16, 16), width=8), (3, 16, 16)), torch.rand(4, 3, 16, 16)
+    found = prepared(model, inputs)
+    assert len(found.anatomy.foldable) == 7
+    assert found.exact is not found.judge
+    with torch.profiler.profile() as profile:
+        logits = found.exact(inputs)
+    assert not any("batch_norm" in event.name for event in profile.events())
+    assert torch.allclose(logits, model(inputs), atol=1e-5)
+
+
+class Reuses(nn.Module):
+    """Folding would change what the skip connection sees, and view() minds the layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Linear(144, 3)
+
+    def forward(self, x):
+        raw = self.conv(x)
+        return self.head((self.norm(raw).relu() + raw).view(len(x), -1))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script], ids=["unfoldable", "scripted"])
+def test_a_model_that_cannot_be_tuned_gets_the_same_answer(wrap):
+    model, inputs = wrap(with_statistics(Reuses(), (1, 8, 8))), torch.rand(16, 1, 8, 8)
+    fast, plain = (MinimumNorm()(PreparedModel(model, fast=fast), inputs) for fast in (True, False))
+    assert torch.allclose(fast.distance, plain.distance, rtol=0.01)
+
+
+def test_a_copy_that_disagrees_only_later_is_overruled(model, digits):
+    found = prepared(model, digits[0])
+    found.exact = found.coarse = lambda x: model(x) + 50 * torch.eye(10)[0]
+    assert torch.equal(PGD(0.3)(found, *digits).success, PGD(0.3)(model, *digits).success)
+
+
+def test_reduced_precision_finds_the_same_distances(model, digits, monkeypatch):
+    plain = MinimumNorm()(PreparedModel(model, fast=False), *digits)
+    monkeypatch.setattr(tuning, "reduced_precision", lambda *_: torch.bfloat16)
+    found = prepared(model, digits[0])
+    assert found.coarse is not found.exact
+    assert MinimumNorm()(found, *digits).distance.mean() == pytest.approx(float(plain.distance.mean()), rel=0.01)
+    assert CarliniWagnerL2(2, 50, 1.0, finish=False)(found, *digits).success.sum() >= (
+        CarliniWagnerL2(2, 50, 1.0, finish=False)(PreparedModel(model, fast=False), *digits).success.sum() - 1
+    )
+
+
+def test_a_failed_compilation_keeps_the_eager_copy(model, digits, monkeypatch):
+    found = prepared(model, digits[0])
+    eager = found.coarse
+    monkeypatch.setattr(torch, "compile", lambda network, **_: lambda x: 1 / 0)
+    found.compile()
+    assert found.coarse is eager
+
+
+@pytest.mark.slow
+def test_a_compiled_copy_gives_the_same_answer(model, digits):
+    found = prepared(model, digits[0])
+    eager, expected = found.coarse, PGD(0.1)(found, *digits)
+    with isolated(model, torch.device("cpu"), 0):
+        found.compile()
+    assert found.coarse is not eager
+    assert torch.equal(PGD(0.1)(found, *digits).success, expected.success)
+
+
+class NoWaiting(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.__name__.split(".")[0]
+        masked = name.startswith("index") and any(
+            getattr(i, "dtype", None) == torch.bool for i in args[1] if name == "index"
+        )
+        assert name not in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"), name
+        assert not masked
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("attack", STEPPED, ids=lambda a: f"{type(a).__name__}-{a.space.norm}")
+def test_steps_can_be_captured(attack, model, digits, monkeypatch):
+    """Takes each step as a CUDA graph would: into fixed tensors of fixed types, with no value read by the host."""
+    inputs, labels = (part[:6] for part in digits)
+    expected, iterate = attack(model, inputs, labels), loop.iterate
+
+    def as_if_captured(step, *args, **kwargs):
+        def replayed(rows):
+            fixed = rows[torch.arange(len(rows))]
+            with NoWaiting():
+                graphs.step_in_place(step, fixed)
+            vars(rows).update(vars(fixed))
+
+        return iterate(replayed, *args, **kwargs)
+
+    monkeypatch.setattr("flashover.attacks.engine.search.iterate", as_if_captured)
+    assert torch.equal(attack(model, inputs, labels).adversarial, expected.adversarial)
+
+
+@needs_cuda
+@pytest.mark.parametrize("attack", STEPPED, ids=lambda a: f"{type(a).__name__}-{a.space.norm}")
+def test_cuda_agrees_with_the_cpu(attack, model, digits, caplog):
+    expected = attack(model, *digits)
+    with caplog.at_level("DEBUG", "flashover"):
+        result = attack(model.cuda(), digits[0].cuda(), digits[1].cuda())
+    assert "cannot be captured" not in caplog.text
+    assert (result.success.cpu() != expected.success).sum() <= 3
+    assert torch.equal(model.cpu()(result.adversarial.cpu()).argmax(1), result.adversarial_prediction.cpu())
+
+
+@needs_cuda
+def test_a_model_that_cannot_be_captured_runs_eagerly(model, digits):
+    waits = Around(model, before=lambda x: x * (x.sum().item() >= 0)).cuda()
+    assert PGD(0.3)(waits, digits[0].cuda(), digits[1].cuda()).success.all()
+
+
+def test_random_numbers_are_uniform_and_independent():
+    draws = randomness.uniform(randomness.sample_keys(0, torch.arange(200)), 500)
+    assert stats.kstest(draws.flatten(), "uniform").pvalue > 0.01
+    assert (
+        stats.kstest(randomness.normal(randomness.sample_keys(1, torch.arange(9)), 999).flatten(), "norm").pvalue > 0.01
+    )
+    assert (torch.corrcoef(draws) - torch.eye(200)).abs().max() < 0.25
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_snapping_stays_on_the_grid_and_in_the_budget(norm, seed):
+    torch.manual_seed(seed)
+    space = Space(norm, 0.02 + 0.3 * float(torch.rand(())), (-1.0, 2.0), 256)
+    clean = space.round(3 * torch.rand(20, 30) - 1)
+    snapped = space.snap(space.project(clean + torch.randn(20, 30), clean), clean)
+    assert space.holds(snapped, clean).all()
+    assert space.distance(snapped, clean).min() > space.eps / 2

@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import seed_everything
+
+from flashover.callbacks import LastCheckpoint
+from flashover.datamodules import MNISTSample
+from flashover.lightning_modules import Victim
+from flashover.networks import LeNet, load_network
+from tests.support import trainer
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "slow" in item.keywords and not os.environ.get("FLASHOVER_SLOW"):
+            item.add_marker(pytest.mark.skip(reason="set FLASHOVER_SLOW=1"))
+
+
+def _folder_in(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable}")
+    return Path(os.environ[variable]).absolute()
+
+
+@pytest.fixture(scope="session")
+def data_root():
+    return _folder_in("FLASHOVER_DATA")
+
+
+@pytest.fixture(scope="session")
+def zoo():
+    return _folder_in("FLASHOVER_ZOO")
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A LeNet of about 96% on the MNIST sample."""
+    seed_everything(0)
+    last = LastCheckpoint()
+    victim = Victim(LeNet((1, 28, 28)), optimizer=lambda p: torch.optim.AdamW(p, 0.01), mixed_precision=False)
+    trainer(tmp_path_factory.mktemp("victim"), last, max_epochs=4).fit(victim, MNISTSample(batch_size=64))
+    return str(last.path)
+
+
+@pytest.fixture
+def model(checkpoint):
+    return load_network(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return MNISTSample().test_set.__getitems__(range(48))
