@@ -23,6 +23,7 @@ from flashover.networks import load_network
 # adv-lib imports visdom for plots that are never drawn here.
 sys.modules.setdefault("visdom", types.ModuleType("visdom"))
 
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 ORDER = {"l2": 2, "linf": math.inf, "l1": 1}
 
 

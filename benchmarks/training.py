@@ -25,13 +25,7 @@ def stock_epoch(network: torch.nn.Module, root: str, device: str) -> None:
 
 
 def our_epoch(network: torch.nn.Module, root: str, device: str) -> None:
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    Trainer(accelerator=device, devices=1, max_epochs=1, **quiet).fit(Victim(network), MNIST(root, val_share=0))
+    Trainer(accelerator=device, devices=1, max_epochs=1, **harness.QUIET).fit(Victim(network), MNIST(root, val_share=0))
 
 
 def main() -> None:

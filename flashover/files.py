@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves its earlier contents whole."""
+"""Finding files, and writing them so that a crash or a full disk leaves the earlier contents whole."""
 
 import io
 import os
@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from flashover.errors import require
 
 
 @contextmanager
@@ -25,7 +27,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def save_tensors(content: object, path: Path) -> None:
-    import torch
+    import torch  # `flashover report --help` and the like do without it
 
     # In memory first: on a full disk torch.save hides the cause behind an error of its own.
     torch.save(content, buffer := io.BytesIO())
@@ -44,3 +46,16 @@ def new_folder(wanted: Path) -> Path:
             folder = wanted.with_name(f"{wanted.name}-{number}")
         else:
             return folder
+
+
+def _visible(path: Path, root: Path) -> bool:
+    """False for what operating systems and notebooks leave behind."""
+    return not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
+
+
+def files_under(root: Path, suffixes: frozenset[str], what: str) -> list[Path]:
+    require(root.is_dir(), f"There is no folder at {root}.")
+    walked = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
+    paths = sorted(path for path in walked if path.suffix.lower() in suffixes and _visible(path, root))
+    require(paths, f"There are no {what} in {root}.")
+    return paths

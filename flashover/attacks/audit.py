@@ -90,7 +90,7 @@ class Audit(BudgetAttack):
         self._climb(search, rows, lambda logits, r: search.goal.margin(logits, r.anchor), 60, 0.3, 0.3, exact=True)
 
     def _search_without_gradients(self, search: Search, clean_gap: Tensor) -> None:
-        """A little for every sample, and more while it gains fast enough to close the gap or has overtaken gradients."""
+        """A little for every sample, and more while it gains fast enough to close the gap."""
         by_gradients = _gap(search).clone()
         rows, before = search.rows(stream=3), clean_gap
         for stage, steps in enumerate(_SQUARE_STAGES):

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar

@@ -75,7 +75,7 @@ class GeneratorAttack(Attack):
             outputs = torch.cat([generator(images, wanted) for images, wanted in parts])
         if strength(outputs).mean() < COLLAPSED_BELOW:
             raise CollapsedGeneratorError(
-                f"The generator in {self.checkpoint} has collapsed: its output is {strength(outputs).mean():.1g} of its "
+                f"The generator in {self.checkpoint} has collapsed, to {strength(outputs).mean():.1g} of its "
                 "budget. That is a failed attack, and says nothing of the model's robustness."
             )
         assert self.space.eps is not None

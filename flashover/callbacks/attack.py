@@ -2,27 +2,27 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from flashover.attacks import Attack, AttackResult, FunctionAttack, PreparedModel
+from flashover.attacks import Attack, AttackResult, FunctionAttack, PreparedModel, SpeechAttack
 from flashover.attacks.engine import checks, randomness
 from flashover.callbacks.journal import Outcome
 from flashover.callbacks.png_export import export_pngs
 from flashover.callbacks.recording import RecordingCallback, Sample
 from flashover.callbacks.targets import Target, choose_targets
 from flashover.errors import require
-from flashover.networks.descriptions import describe
 from flashover.networks.normalised import Normalise, Normalised
 from flashover.reports import plots
 from flashover.reports.records import AttackRecords, Record
 from flashover.runs.batches import inputs_and_labels
+from flashover.runs.outputs import class_names
 from flashover.runs.sample_ids import stage_name
 
 # Samples wait until they fill the device, whatever the dataloader's batch size.
@@ -67,6 +67,7 @@ class AttackCallback(RecordingCallback):
         std: Sequence[float] | None = None,
     ) -> None:
         super().__init__(name or default_name(attack), max_samples, every_n_epochs)
+        require(not isinstance(attack, SpeechAttack), "A SpeechAttack goes in a SpeechAttackCallback.")
         require(callable(attack) and not isinstance(attack, type), f"{attack!r} is not an attack; build one first.")
         require(
             target is None or isinstance(target, int) or target in ("random", "least_likely", "all"),
@@ -92,7 +93,7 @@ class AttackCallback(RecordingCallback):
             eps=self.attack.space.eps,
             threshold=self.eps,
             settings={"attack": self.attack.identity(), **options},
-            class_names=list(getattr(trainer.datamodule, "class_names", ())),  # type: ignore[attr-defined]
+            class_names=class_names(trainer),
         )
 
     def begin(self, module: LightningModule) -> None:
@@ -143,7 +144,7 @@ class AttackCallback(RecordingCallback):
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
                 record = Record(sample.index, **cells, input_digest=sample.digest, extra=extras[n])
-                outcome.notes = tuple(dict.fromkeys(outcome.notes + result.notes)) if outcome.notes else result.notes
+                outcome.notes = tuple(dict.fromkeys(outcome.notes + result.notes))
                 if record.success and record.distance > 0 and not outcome.example:
                     outcome.example = [sample.content[0], result.adversarial[n]]
                 outcome.records.append(record)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
-from PIL import Image
 
 from flashover.attacks import Attack, AttackResult, PreparedModel
 from flashover.errors import require

@@ -24,7 +24,7 @@ from flashover.networks.descriptions import describe
 from flashover.reports.records import AttackRecords
 from flashover.reports.summary import summarise
 from flashover.reports.tables import summary_table
-from flashover.runs.outputs import gathered, log_folder, patient_group, tensorboards
+from flashover.runs.outputs import datamodule, gathered, log_folder, log_shared, patient_group, tensorboards
 from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
 
 EXAMPLES_SHOWN = 8
@@ -242,9 +242,7 @@ class RecordingCallback(Callback, ABC):
         notes = list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes))
         found = replace(self._blank, name=name, records=records, notes=notes)
         found.notes += self.closing_notes(found, outcomes)
-        for metric, value in self.scalars(found).items():
-            shown = metric == "robust_accuracy"
-            module.log(f"{stage}/{name}/{metric}", value, prog_bar=shown, sync_dist=True, reduce_fx="max")
+        log_shared(module, {f"{stage}/{name}/{k}": v for k, v in self.scalars(found).items()}, ("robust_accuracy",))
 
         found.folder = self._folder(trainer, f"{stage}/{name}")
         for file in (record.extra.get("file") for outcome in run.outcomes for record in outcome.records):
@@ -272,7 +270,7 @@ def _batches(trainer: Trainer, loader: int) -> float:
 
 
 def _provenance(trainer: Trainer, module: LightningModule, weights: str) -> dict[str, Any]:
-    data = trainer.datamodule  # type: ignore[attr-defined]
+    data = datamodule(trainer)
     return {
         "model": describe(getattr(module, "network", module)),
         "weights_digest": weights,

@@ -16,7 +16,8 @@ from flashover.networks.descriptions import remember
 
 _FRACTION = re.compile(r"\s*(\d+\.?\d*)\s*/\s*(\d*[1-9]\d*\.?\d*)\s*")
 _UNION_NOISE = re.compile(
-    r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class '(NoneType|list)|.* does not correspond to a subclass"
+    r"Does not validate against|Subtypes:|Errors:|Given value"
+    r"|Expected a <class '(NoneType|list)|.* does not correspond to a subclass"
 )
 # In these, 2026/10 is a folder.
 _TEXT_OPTION = re.compile(
@@ -32,6 +33,16 @@ def as_number(option: str, value: Any) -> Any:
         return [as_number(option, item) for item in value]
     match = _FRACTION.fullmatch(value) if isinstance(value, str) and not _TEXT_OPTION.search(option) else None
     return float(match[1]) / float(match[2]) if match else value
+
+
+def classes_named(option: str, value: Any) -> set[str]:
+    """The import paths in a value. A file's name never counts, since whoever sent the file chose it."""
+    if isinstance(value, dict):
+        return {name for key, item in value.items() for name in classes_named(str(key), item)}
+    if isinstance(value, list):
+        return {name for item in value for name in classes_named(option, item)}
+    is_name = isinstance(value, str) and (option.endswith("class_path") or not _TEXT_OPTION.search(option))
+    return {value} if is_name and re.fullmatch(r"\w+(\.\w+)+", value) else set()
 
 
 def options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:

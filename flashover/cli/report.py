@@ -43,7 +43,7 @@ def run(command: str, arguments: list[str]) -> None:
     if least is not None:
         require(
             report.evaluations and all(map(report.worst_cases, report.evaluations)),
-            "Some records have no budget to hold against the threshold. Give --eps, one that their attacks have searched.",
+            "Some records have no budget to hold against the threshold. Give an --eps that their attacks searched.",
         )
         if not all(held.value >= least for _, _, held in worst):
             print(f"Robust accuracy is below {least:.1%}.")

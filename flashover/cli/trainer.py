@@ -1,7 +1,6 @@
 """`fit`, `validate` and `test`: LightningCLI with recipes, attacks, and checkpoints that bring their own settings."""
 
 import logging
-import re
 import warnings
 from collections import Counter
 from typing import Any
@@ -16,8 +15,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 import flashover.datamodules
 import flashover.networks  # noqa: F401 - the parser finds imported classes by their short names
 from flashover.attacks import Attack
-from flashover.callbacks import AtomicCheckpointIO, AttackCallback, LastCheckpoint, SpeechAttackCallback
 from flashover.attacks.speech import SpeechAttack
+from flashover.callbacks import AtomicCheckpointIO, AttackCallback, LastCheckpoint, SpeechAttackCallback
 from flashover.callbacks.recording import RecordingCallback
 from flashover.callbacks.targets import Target
 from flashover.cli import parsing
@@ -43,7 +42,7 @@ class FlashoverCLI(LightningCLI):
             "--attacks",
             type=list[Attack | SpeechAttack | RecordingCallback],
             default=[],
-            help="Add one with --attacks+=PGD, then set it with --attacks.eps=8/255. An AttackCallback has more options.",
+            help="Add one with --attacks+=PGD, then set it with --attacks.eps=8/255.",
         )
         parser.add_argument("--max_samples", type=int | None, help="Attack only the first samples.")
         parser.add_argument("--target", type=Target, help="The class to reach: an index, random, least_likely or all.")
@@ -141,16 +140,17 @@ def expanded(command: str, arguments: list[str]) -> list[str]:
     """The arguments as the parser needs them: the checkpoint's settings first, recipes as paths, 8/255 as a number."""
     given = [("--config" if option == "-c" else option, value) for option, value in parsing.options(arguments)]
     given = [(o, str(config_file(v)) if o == "--config" and v and v[0] != "{" else v) for o, v in given]
-    checkpoint, typed, named = None, [option for option, _ in given], [value or "" for _, value in given]
+    checkpoint, typed, trust = None, [option for option, _ in given], set()
     for option, value in given:
         if option == "--config" and value:
             config = parsing.read_config(value)
             checkpoint = config.get("ckpt_path") or checkpoint
-            named.append(str(config))
+            trust |= parsing.classes_named("", config)
             typed += ["--data"] if "class_path" in (config.get("data") or {}) else []
         elif option == "--ckpt_path":
             checkpoint = value
-    trust = set(re.findall(r"[A-Za-z_]\w*(?:\.\w+)+", " ".join(named)))
+        else:
+            trust |= parsing.classes_named(option, value)
     first = [] if checkpoint is None else stored_options(checkpoint, command, typed, sorted(trust))
     if not first and "--model" not in typed:
         first = ["--model=flashover.lightning_modules.Victim"]

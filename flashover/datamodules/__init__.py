@@ -1,6 +1,7 @@
 """Data sets. Images are served as floats in [0, 1]; normalisation belongs in the network."""
 
-from flashover.datamodules.own import Arrays, ImageFolder
+from flashover.datamodules.arrays import Arrays
+from flashover.datamodules.image_folder import ImageFolder
 from flashover.datamodules.public import CIFAR10, MNIST, FashionMNIST, MNISTSample
 from flashover.datamodules.speech import SpeechClips
 

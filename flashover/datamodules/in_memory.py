@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from flashover.datamodules.tensors import AugmentedImages, Images
 from flashover.errors import require
-from flashover.runs.loaders import training_loader, evaluation_loader
+from flashover.runs.loaders import evaluation_loader, training_loader
 
 
 class InMemoryData(LightningDataModule, ABC):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flashover.errors import InputError, require
-from flashover.runs.images import files_under
+from flashover.files import files_under
 
 AUDIO = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus"})
 _TABLES = (".csv", ".tsv")

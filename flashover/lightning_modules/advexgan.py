@@ -18,7 +18,7 @@ from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, RunSchedule, scheduled
 from flashover.networks import load_network
 from flashover.reports import plots
-from flashover.runs.outputs import log_folder, tensorboards
+from flashover.runs.outputs import class_names, log_folder, tensorboards
 from flashover.runs.sample_ids import stage_name
 
 
@@ -36,7 +36,7 @@ class AdvExGAN(ClassifierModule):
         alpha: The weight of the norm penalty.
         p: Its order.
         floor: The norm below which it is constant.
-        target: The class to reach, or "random" for a generator that reaches any class it is told; untargeted by default.
+        target: The class to reach, or "random" to reach whichever class it is told; untargeted by default.
         optimizer: Builds the generator's optimizer.
         classifier_optimizer: Builds the classifier's.
         scheduler: Builds the learning-rate schedule of each.
@@ -241,14 +241,10 @@ class AdvExGAN(ClassifierModule):
         folder, stage = log_folder(self.trainer), stage_name(self.trainer)
         if self._shown is None or not self.trainer.is_global_zero or not self.trainer.loggers:
             return
-        rows = {}
+        rows, names = {}, dict(enumerate(class_names(self.trainer)))
         for scale in (0, 0.25, 0.5, 1, 2):
             images = self.perturbed(*self._shown, scale)
-            captions = map(self.class_name, self(images).argmax(1).tolist())
+            captions = [names.get(label, str(label)) for label in self(images).argmax(1).tolist()]
             rows[f"ε = {scale * self.eps:.3g}"] = list(zip(images, captions, strict=True))
         path, boards = folder / stage / "generator.png", tensorboards(self.trainer)
         plots.publish(plots.picture_grid(rows), path, boards, f"{stage}/generator", self.current_epoch)
-
-    def class_name(self, label: int) -> str:
-        names = getattr(self.trainer.datamodule, "class_names", ())  # type: ignore[attr-defined]
-        return names[label] if label < len(names) else str(label)

@@ -14,6 +14,7 @@ from flashover import __version__
 from flashover.attacks.engine.tuning import native_bfloat16
 from flashover.networks import checkpoints
 from flashover.networks.descriptions import build, class_path, describe, from_known_library
+from flashover.runs.outputs import datamodule, log_shared
 from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
 
 
@@ -58,7 +59,7 @@ class FlashoverModule(LightningModule):
             return super().load_state_dict(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        data = datamodule(self.trainer)
         checkpoint["flashover"] = {
             "format": checkpoints.FORMAT,
             "version": __version__,
@@ -127,9 +128,10 @@ class FlashoverModule(LightningModule):
         self._ids, self._means = evaluation_ids(self.trainer), {}
 
     def on_validation_epoch_end(self) -> None:
-        for name, value in self.reported({name: float(mean.compute()) for name, mean in self._means.items()}).items():
-            key, shown = f"{stage_name(self.trainer)}/{name}", name.endswith(("accuracy", "agreement"))
-            self.log(key, value, prog_bar=shown, sync_dist=True, reduce_fx="max")
+        means, stage = {name: float(mean.compute()) for name, mean in self._means.items()}, stage_name(self.trainer)
+        log_shared(
+            self, {f"{stage}/{name}": value for name, value in self.reported(means).items()}, ("accuracy", "agreement")
+        )
 
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()

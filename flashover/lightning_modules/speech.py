@@ -11,7 +11,7 @@ from flashover.attacks.speech import decoding
 from flashover.errors import require
 from flashover.networks.checkpoints import load_weights_file
 from flashover.networks.recognisers import HubRecogniser, Recogniser
-from flashover.runs.outputs import gathered
+from flashover.runs.outputs import gathered, log_shared
 from flashover.runs.sample_ids import evaluation_ids, stage_name
 
 
@@ -67,7 +67,7 @@ class SpeechVictim(LightningModule):
         if problems and not any(hasattr(callback, "results") for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
             rank_zero_warn(f"Left out: {'; '.join(problems)}")
         stage = stage_name(self.trainer)
-        self.log_dict({f"{stage}/{name}": value for name, value in figures.items()}, sync_dist=True, reduce_fx="max")
+        log_shared(self, {f"{stage}/{name}": value for name, value in figures.items()})
 
     on_validation_epoch_start = on_test_epoch_start
     validation_step = test_step

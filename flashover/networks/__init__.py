@@ -16,8 +16,8 @@ __all__ = [
     "GoogLeNet",
     "HubModel",
     "LeNet",
-    "ResNet8",
     "Normalised",
+    "ResNet8",
     "ResNet18",
     "load_network",
 ]

@@ -49,7 +49,7 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: str 
 
 
 def load_weights_file(network: nn.Module, path: str | Path) -> None:
-    """From safetensors, or from a state dict, which may be inside a training checkpoint and carry a wrapper's prefix."""
+    """From safetensors or a state dict, which may be inside a training checkpoint and carry a wrapper's prefix."""
     if Path(path).suffix.lower() == ".safetensors" and Path(path).is_file():
         try:
             weights: Any = load_file(path)

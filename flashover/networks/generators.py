@@ -53,7 +53,7 @@ class ConditionalGenerator(nn.Module):
     def forward(self, images: Tensor, classes: Tensor) -> Tensor:
         require(
             images.shape[1:] == self.input_shape,
-            f"The generator was built for shape {list(self.input_shape)}, and the images have {list(images.shape[1:])}.",
+            f"The generator takes shape {list(self.input_shape)}, and the images have {list(images.shape[1:])}.",
         )
         near = self.stem(2 * images - 1)
         near = near + self.patterns[classes].to(near.dtype)

@@ -39,7 +39,7 @@ class Recogniser(nn.Module):
         logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
         require(
             logits.ndim == 3 and logits.shape[::2] == (len(waveforms), len(self.symbols)),
-            f"The recogniser returned shape {tuple(logits.shape)}; expected (clips, frames, {len(self.symbols)} symbols).",
+            f"The recogniser returned shape {tuple(logits.shape)}, not (clips, frames, {len(self.symbols)} symbols).",
         )
         return logits
 

@@ -1,6 +1,5 @@
 """Image files as people save them, read into tensors of one shape."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -8,24 +7,12 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from flashover.errors import InputError, require
+from flashover.errors import InputError
+from flashover.files import files_under
 
 _SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 )
-
-
-def visible(path: Path, root: Path) -> bool:
-    """False for what operating systems and notebooks leave behind."""
-    return not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
-
-
-def files_under(root: Path, suffixes: frozenset[str], what: str) -> list[Path]:
-    require(root.is_dir(), f"There is no folder at {root}.")
-    walked = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
-    paths = sorted(path for path in walked if path.suffix.lower() in suffixes and visible(path, root))
-    require(paths, f"There are no {what} in {root}.")
-    return paths
 
 
 def image_files(root: Path) -> list[Path]:

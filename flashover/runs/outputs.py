@@ -1,13 +1,13 @@
-"""Where a run's results go."""
+"""Where a run's results go, and how its ranks share them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from flashover.errors import InputError
@@ -67,3 +67,17 @@ def save_checkpoint(trainer: Trainer, path: Path) -> None:
     """Atomic and, unlike `Trainer.save_checkpoint`, waiting for no other rank, which may be gone."""
     if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
         save_tensors(trainer._checkpoint_connector.dump_checkpoint(weights_only=False), path)
+
+
+def log_shared(module: LightningModule, values: Mapping[str, float], shown: tuple[str, ...] = ()) -> None:
+    """Logs values that are the same on every rank. Those whose names end as in `shown` go on the progress bar."""
+    for name, value in values.items():
+        module.log(name, float(value), prog_bar=name.endswith(shown), sync_dist=True, reduce_fx="max")
+
+
+def datamodule(trainer: Trainer) -> Any:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def class_names(trainer: Trainer) -> list[str]:
+    return list(getattr(datamodule(trainer), "class_names", ()))

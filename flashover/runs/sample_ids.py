@@ -12,7 +12,7 @@ from flashover.errors import require
 
 
 class Identified(NamedTuple):
-    """For each sample of a batch: its data set index, its place in a one-device run, and whether this rank counts it."""
+    """For each sample: its data set index, its place in a one-device run, and whether this rank counts it."""
 
     index: Tensor
     place: Tensor

@@ -16,7 +16,7 @@ TINY = ("--trainer.max_epochs=1", "--trainer.limit_train_batches=2", "--trainer.
 
 
 def test_help_and_version_import_no_torch():
-    program = "import sys; from flashover.cli import main; main(['--help']); main(['--version']); print('torch' in sys.modules)"
+    program = "from flashover.cli import *; main(['--help']); main(['--version']); print('torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert "demo" in output
     assert output.endswith("False\n")
@@ -56,7 +56,8 @@ def test_a_fit_resumes_from_its_checkpoint_alone():
 
 def test_a_config_saved_on_windows_reads_like_a_clean_one(checkpoint):
     Path("mine.yaml").write_bytes(
-        "\ufeff# é\r\nmax_samples: 5\r\nattacks:\r\n  - class_path: FGSM\r\n    init_args:\r\n      eps: 8 / 255\r\n".encode()
+        "\ufeff# é\r\nmax_samples: 5\r\nattacks:\r\n  - class_path: FGSM\r\n"
+        "    init_args:\r\n      eps: 8 / 255\r\n".encode()
     )
     root = cli("test", f"--ckpt_path={checkpoint}", "--config=mine.yaml")
     assert json.loads(only(root, "attack.json").read_text())["eps"] == 8 / 255
@@ -112,9 +113,9 @@ def test_a_checkpoint_imports_nothing_that_it_names(forge, checkpoint, tmp_path)
     (tmp_path / "planted.py").write_text("open('imported', 'w').close()\nclass Thing: ...")
     stored = torch.load(checkpoint)
     forge(stored["flashover"])
-    torch.save(stored, "forged.ckpt")
+    torch.save(stored, "planted.Thing")
     with pytest.raises(SystemExit):
-        cli("fit", "--ckpt_path=forged.ckpt")
+        cli("fit", "--ckpt_path=planted.Thing")
     assert not (tmp_path / "imported").exists()
 
 
@@ -215,7 +216,10 @@ def test_the_demo_from_a_wheel_in_another_folder(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target=site", str(REPOSITORY)], check=True
     )
-    program = "import sys; sys.path.insert(0, 'site'); import flashover.cli as c; assert 'site/' in c.__file__; c.main(['demo'])"
+    program = (
+        "import sys; sys.path.insert(0, 'site'); import flashover.cli as c\n"
+        "assert 'site/' in c.__file__; c.main(['demo'])"
+    )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert "carlini_wagner_l2" in output
     assert str(only("flashover_demo", "last.ckpt")) in output

@@ -1,7 +1,9 @@
 """Replaying a whole search step as one CUDA graph, which spares the host thousands of kernel launches."""
 
 import logging
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -53,6 +55,8 @@ class GraphedStep:
         try:
             with torch.cuda.stream(stream):
                 step_in_place(self.step, fixed)  # cuDNN plans its kernels outside the capture
+                with _refusing_to_wait():
+                    step_in_place(self.step, fixed)
                 stream.synchronize()
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
@@ -67,3 +71,15 @@ class GraphedStep:
         else:
             self.graph, self.fixed = graph, fixed
         torch.cuda.current_stream().wait_stream(stream)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Finds a model that makes the host wait before it can spoil a capture."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -26,11 +26,11 @@ def isolated(model: Model, device: torch.device, seed: int) -> Iterator[None]:
             undo.enter_context(torch.cuda.device(device))
         _switch_off_tf32(undo)
         _hold_in_eval_mode(model, undo)
-        if device.type == "cuda" and isinstance(model, nn.Module):
+        modules = model.modules() if device.type == "cuda" and isinstance(model, nn.Module) else ()
+        if any(isinstance(module, nn.RNNBase) for module in modules):
             # cuDNN's recurrent layers refuse a backward pass in eval mode.
-            if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-                undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-                torch.backends.cudnn.enabled = False
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         yield
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from flashover.attacks.engine.graphs import GraphedStep, Step
 from flashover.attacks.engine.rows import Rows
 
+# A capture costs about four eager steps.
 _GRAPH_FROM_STEPS = 10
 
 

@@ -15,6 +15,6 @@ def search_without_gradients(search: Search, which: Tensor, reason: str) -> None
 
 
 def rescue_blind(search: Search) -> None:
-    """For the samples whose gradients were mostly zero or not finite, unless they are already broken within a budget."""
+    """For the samples whose gradients were mostly zero or not finite, unless already broken within a budget."""
     blind = search.blind if search.space.eps is None else search.blind & ~search.solved
     search_without_gradients(search, blind, "Some samples had zero or NaN gradients")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -26,7 +25,8 @@ from flashover.networks.recognisers import Recogniser
 
 # Samples in one step: about 2 minutes of speech, which takes wav2vec2-base some 10 GB.
 _STEP_SAMPLES = 2_000_000
-X = dict(b1=0.8, b2=0.95, grow=1.25, every=25, decay=0.97, floor=0.15, eps=0.03)
+# A clip that has not been fooled after this many steps gets a larger radius, and again after each as many more.
+_GROW_EVERY = 60
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class SpeechAttack(Settings):
         mode: `unbounded` just minimises the loss, and stops at the first success.
         norm: The ball's norm, and that of the distances.
         start_db: The first radius, relative to the clip's own norm. It grows while there is no success.
+        enough_db: A clip ends at a success this quiet; None goes on for as long as it gains.
         shrink: After a success, the radius becomes this share of the perturbation's norm.
         rate: Adam's step, as a share of the radius for each sample.
         steps: The most steps for a clip.
@@ -82,13 +83,14 @@ class SpeechAttack(Settings):
     on: Scores = "logits"
     kappa: float | None = None
     alignment: Alignment = "forced"
-    ctc_steps: int = 30
+    ctc_steps: int = 1000
     mode: Literal["bounded", "unbounded"] = "bounded"
     norm: Literal["linf", "l2"] = "linf"
     start_db: float = -42.0
+    enough_db: float | None = -50.0
     shrink: float = 0.9
-    rate: float = 0.3
-    steps: int = 500
+    rate: float = 0.1
+    steps: int = 1000
     patience: int = 20
     decoder: Decoder = "greedy"
     beam_width: int = 10
@@ -181,7 +183,9 @@ class SpeechAttack(Settings):
         rows.slot = torch.arange(len(clips), device=rows.clean.device)
         rows.samples = rows.clean.new_tensor([[len(clip.clean)] for clip in clips])
         rows.best, rows.delta = rows.clean, torch.zeros_like(rows.clean)
-        rows.radius = norms.size(rows.clean, self.norm) * 10 ** (self.start_db / 20)
+        loudness = norms.size(rows.clean, self.norm)
+        rows.radius = loudness * 10 ** (self.start_db / 20)
+        rows.enough = loudness * (0 if self.enough_db is None else 10 ** (self.enough_db / 20))
         rows.score, rows.calls, rows.waited = rows.full(torch.inf), rows.full(1), rows.full(0)
         adam.reset(rows)
         # A CPU gains nothing from a batch.
@@ -204,14 +208,14 @@ class SpeechAttack(Settings):
         r.best, r.score = torch.where(better, x, r.best), torch.where(better, distance, r.score)
         r.waited = torch.where(better, 0, r.waited + 1)
         unsolved = r.score.isinf()
-        stuck = unsolved & (r.waited % X["every"] == 0) & (r.waited > X["every"])
-        r.radius = torch.where(better, self.shrink * distance, torch.where(stuck, X["grow"] * r.radius, r.radius))
-        r.done = ~unsolved & ((r.waited >= self.patience) | (r.score == 0) | (self.mode == "unbounded"))
+        stuck = unsolved & (r.waited % _GROW_EVERY == 0) & (r.waited > _GROW_EVERY)
+        r.radius = torch.where(better, self.shrink * distance, torch.where(stuck, 1.25 * r.radius, r.radius))
+        r.done = ~unsolved & ((r.waited >= self.patience) | (r.score <= r.enough) | (self.mode == "unbounded"))
         # In units of the mean sample's gradient, so that padding changes nothing.
         scaled = norms.unit(gradient, "l2") * r.samples.sqrt()
-        mean, pace = adam.moments(r, scaled, (X["b1"], X["b2"]), X["eps"])
+        mean, pace = adam.moments(r, scaled, (0.9, 0.999), 1e-3)
         each = r.radius if self.norm == "linf" else r.radius / r.samples.sqrt()
-        delta = r.delta - self.rate * each * (X["decay"] ** r.age).clamp_min(X["floor"]) * mean * pace
+        delta = r.delta - self.rate * each * mean * pace
         r.delta = norms.project(delta, r.radius, self.norm) if self.mode == "bounded" else delta
 
     def _verdict(self, model: PreparedRecogniser, clip: _Clip, end: Rows) -> ClipResult:
@@ -225,7 +229,7 @@ class SpeechAttack(Settings):
         by_beam = self.decoder == "beam" or (self.decoder == "either" and not goal.met_by(texts["greedy"]))
         text = texts["beam" if by_beam else "greedy"]
         wer, cer = error_rates(text, goal.truth if goal.target is None else goal.target)
-        tokens = F.pad(logits.argmax(1).unique_consecutive(), (0, 0))
+        tokens = logits.argmax(1).unique_consecutive()
         figures: dict[str, float | str | bool] = {
             "greedy_success": goal.met_by(texts["greedy"]),
             "beam_success": goal.met_by(texts["beam"]),

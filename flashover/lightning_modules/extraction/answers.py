@@ -40,7 +40,7 @@ class Disclosure:
         return answers.log(), answers.where(answers > 0, least_shown.minimum(unaccounted)).log()
 
     def recovered_logits(self, answers: Tensor, logits: Tensor) -> Tensor:
-        """The victim's logits where the answer fixes them, and elsewhere the nearest to the student's that it allows."""
+        """The victim's logits where the answer fixes them, and elsewhere the allowed ones nearest the student's."""
         low, high = self.log_bounds(answers)
         shown = answers > 0
         offset = (logits - answers.log()).where(shown, 0).sum(1, keepdim=True) / shown.sum(1, keepdim=True).clamp_min(1)

@@ -102,8 +102,8 @@ class BlackBox:
             self._keep([name for name, keep in zip(names, sound.tolist(), strict=True) if keep], answers[sound])
             require(
                 sound.all(),
-                f"The victim answered {answers[~sound][:1].flatten().tolist()}, which are not probabilities; a function "
-                f"must apply its own softmax. {self._kept()}",
+                f"The victim answered {answers[~sound][:1].flatten().tolist()}, which are not probabilities; "
+                f"a function must apply its own softmax. {self._kept()}",
             )
         return torch.stack([self._answers[key] for key in keys]) if keys else torch.empty(0, self.classes)
 
@@ -123,8 +123,8 @@ class BlackBox:
             return F.one_hot(answers.long() * known, self.classes).float().where(known[:, None], torch.nan)
         require(
             answers.shape == (len(images), self.classes),
-            f"The victim answered {len(images)} images with shape {tuple(answers.shape)}; expected a label for each, or "
-            f"a probability for each of the student's {self.classes} classes. {self._kept()}",
+            f"The victim answered {len(images)} images with shape {tuple(answers.shape)}; expected a label for each, "
+            f"or a probability for each of the student's {self.classes} classes. {self._kept()}",
         )
         return answers.float()
 

@@ -13,7 +13,7 @@ from flashover.lightning_modules.extraction.black_box import BlackBox
 from flashover.networks.hub import last_linear
 from flashover.reports.extraction import ExtractionRecord
 from flashover.reports.summary import share
-from flashover.runs.outputs import gathered, log_folder
+from flashover.runs.outputs import gathered, log_folder, log_shared
 from flashover.runs.sample_ids import Identified, stage_name
 
 if TYPE_CHECKING:
@@ -63,11 +63,11 @@ class Measurement:
         shares = {name: found for name, found in shares.items() if found.total}
         queries = sum(gathered([self.queries], trainer))
         logged: dict[str, Any] = {name: found.value for name, found in shares.items()}
-        logged |= {"queries": float(len(student.asked)), "measurement_queries": float(queries)}
+        logged |= {"queries": float(student.queries), "measurement_queries": float(queries)}
         stage, folder = stage_name(trainer), log_folder(trainer)
-        student.log_dict({f"{stage}/{name}": value for name, value in logged.items()}, sync_dist=True, reduce_fx="max")
+        log_shared(student, {f"{stage}/{name}": value for name, value in logged.items()})
         if trainer.is_global_zero:
-            record = ExtractionRecord(len(student.asked), str(student.disclosure), queries, shares)
+            record = ExtractionRecord(student.queries, str(student.disclosure), queries, shares)
             record.write(new_folder(folder / stage / "extraction"))
 
     def _predict(self, images: Tensor, labels: Tensor) -> Tensor:

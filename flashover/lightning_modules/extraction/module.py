@@ -1,37 +1,31 @@
 """Training a student on a victim's answers."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from flashover.attacks.engine.isolation import isolated
-from flashover.digests import digest
 from flashover.errors import InputError, require
 from flashover.lightning_modules.classifier import ClassifierModule
-from flashover.lightning_modules.extraction import head, selection
 from flashover.lightning_modules.extraction.answers import AnswerKind, Disclosure
 from flashover.lightning_modules.extraction.black_box import BlackBox, load_victim
 from flashover.lightning_modules.extraction.measurement import Measurement
 from flashover.lightning_modules.extraction.pool import Pool, pool_from_data, pool_from_folder
-from flashover.lightning_modules.extraction.queries import Answered, ask_round, round_sizes
+from flashover.lightning_modules.extraction.queries import Answered, Inquiry, QueryPlan
 from flashover.lightning_modules.extraction.selection import Selection
 from flashover.lightning_modules.extraction.views import Views
 from flashover.lightning_modules.schedules import OneCycle, scheduled
 from flashover.networks import load_network
-from flashover.networks.descriptions import describe
 from flashover.networks.hub import last_linear
 from flashover.runs.batches import inputs_and_labels
-from flashover.runs.loaders import training_loader, evaluation_loader
-from flashover.runs.outputs import from_rank_zero, patient_group
+from flashover.runs.loaders import evaluation_loader, training_loader
+from flashover.runs.outputs import datamodule, from_rank_zero, log_shared, patient_group
 
 
 class Extraction(ClassifierModule):
@@ -125,20 +119,27 @@ class Extraction(ClassifierModule):
             query_batch_size,
         )
         self.seed = seed
+        choice = (selection, rounds, first_share, candidates, text_encoder, fit_head)
+        self.plan = QueryPlan(budget, *choice, int(held_out * budget), seed)
         self.disclosure = Disclosure(answer, top_k, decimals)
-        self.asked, self.answers = torch.empty(0, dtype=torch.long), torch.empty(0)
-        self._victim_checkpoint = str(Path(victim).absolute()) if _is_file(victim) else None  # type: ignore[arg-type]
-        self._stored_plan: str | None = None
-        self._features: Tensor | None = None
+        self._victim_checkpoint = str(Path(str(victim)).absolute()) if _is_file(victim) else None
+        self._inquiry: Inquiry | None = None
+        self._stored: dict[str, Any] = {"asked": torch.empty(0).long(), "answers": torch.empty(0), "plan": None}
 
     @property
-    def _sizes(self) -> list[int]:
-        by_student = self.selection in ("uncertain", "confident")
-        return round_sizes(self.budget, self.rounds if by_student else 1, self.first_share)
+    def inquiry(self) -> Inquiry:
+        assert self._inquiry is not None
+        return self._inquiry
 
     @property
-    def _validation_size(self) -> int:
-        return int(self.held_out * self.budget)
+    def queries(self) -> int:
+        """How much of the budget has been spent."""
+        return len(self._state()["asked"])
+
+    def _state(self) -> dict[str, Any]:
+        if self._inquiry is None:
+            return self._stored
+        return {"asked": self._inquiry.asked, "answers": self._inquiry.answers, "plan": self._inquiry.digest}
 
     def black_box(self, classes: int) -> BlackBox | None:
         """The victim, if this run has been told of one."""
@@ -154,34 +155,33 @@ class Extraction(ClassifierModule):
         super().setup(stage)
         patient_group(self.trainer)
         if stage == "fit":
-            require(self.trainer.datamodule is not None, "Extraction needs a DataModule, for the images' shape.")  # type: ignore[attr-defined]
+            require(datamodule(self.trainer) is not None, "Extraction needs a DataModule, for the images' shape.")
             # The student trains and validates on the victim's answers, never on the DataModule's labels.
             self.trainer.fit_loop._data_source.instance = self
             self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance = self
 
     def on_fit_start(self) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        data = datamodule(self.trainer)
         example, _ = inputs_and_labels(next(iter(data.test_dataloader())))
         box = self.black_box(self.classes(example.to(self.device)))
         if box is None:
             raise InputError("There is no victim. Give --model.victim: a checkpoint, or the import path of a function.")
-        self._box, self._pool = box, self._read_pool(data, example.shape[1:])
+        pool, earlier = self._read_pool(data, example.shape[1:]), self._state()
+        student = (self.network, self._student_logits, self.trainer)
+        self._inquiry = Inquiry(self.plan, box, pool, self.disclosure, *student, earlier["asked"], earlier["answers"])
         require(
-            self.budget <= len(self._pool),
-            f"The budget is {self.budget}, but the pool has {len(self._pool)} distinct images.",
+            earlier["plan"] in (None, self.inquiry.digest),
+            "The checkpoint was trained with another victim, pool or plan of queries, so cannot be resumed with these.",
         )
-        choice = (self._sizes, self.selection, self.candidates, self.fit_head, self.seed, self.disclosure)
-        student = describe(self.network) if len(self._sizes) > 1 else None
-        self._plan = digest(box.folder.name, self._pool.digest, choice, student)
-        require(
-            self._stored_plan in (None, self._plan),
-            "The checkpoint was trained with another victim, pool or plan of queries, so it cannot be resumed with these.",
-        )
-        if not len(self.asked):
-            self._ask_through(len(self._sizes) if self.fit_head else 1)
-            if self.fit_head:
-                self._fit_head()
-        self._note_bare_labels()
+        self.inquiry.ask_through(self.rounds if self.fit_head else 1)
+        self.disclosure = self.inquiry.disclosure
+        if self.fit_head and earlier["plan"] is None:
+            weight, bias = from_rank_zero(self.inquiry.fitted_head, self.trainer)
+            last_linear(self.network)[1].load_state_dict({"weight": weight, "bias": bias}, strict=False)
+
+    def _student_logits(self, images: Tensor) -> Tensor:
+        with isolated(self.network, self.device, 0), torch.no_grad(), self.training_precision():
+            return self(images.to(self.device) / 255).float().cpu()
 
     def _read_pool(self, data: LightningDataModule, shape: torch.Size) -> Pool:
         if self.pool is not None:
@@ -191,95 +191,23 @@ class Extraction(ClassifierModule):
             self.pool_data.setup("fit")
         return pool_from_data(self.pool_data or data, shape, self.pool_limit)
 
+    @property
+    def _batch_size(self) -> int:
+        return getattr(datamodule(self.trainer), "batch_size", 128)
+
     def train_dataloader(self) -> DataLoader[Any]:
-        held = self._validation_size
-        answered = Answered(self._pool.images, self.budget - held, lambda: (self.asked[held:], self.answers[held:]))
-        batch_size = getattr(self.trainer.datamodule, "batch_size", 128)  # type: ignore[attr-defined]
-        return training_loader(answered, batch_size, self.seed, self.trainer)
+        answered = Answered(self.inquiry, self.plan.held_out, self.budget - self.plan.held_out)
+        return training_loader(answered, self._batch_size, self.seed, self.trainer)
 
     def val_dataloader(self) -> Any:
-        held = self._validation_size
-        return (
-            evaluation_loader(Answered(self._pool.images, held, lambda: (self.asked, self.answers)), 256)
-            if held
-            else []
-        )
+        return evaluation_loader(Answered(self.inquiry, 0, self.plan.held_out), 256) if self.plan.held_out else []
 
     def on_train_epoch_start(self) -> None:
         # The rounds are spread over the first 60% of the epochs, and the last epoch has them all.
         epochs = max(1, self.trainer.max_epochs or 1)
         share = 1.0 if self.current_epoch + 1 >= epochs else min(1.0, self.current_epoch / (0.6 * epochs))
-        self._ask_through(1 + int(share * (len(self._sizes) - 1)))
-        self.log("queries", float(len(self.asked)), sync_dist=True, reduce_fx="max")
-
-    def _ask_through(self, rounds: int) -> None:
-        for number, size in enumerate(self._sizes[:rounds]):
-            if size and len(self.asked) < sum(self._sizes[: number + 1]):
-                plan = self._box.folder / f"plan-{self._plan}-{number}.pt"
-                chosen, answers = from_rank_zero(
-                    lambda: ask_round(self._box, self._pool, self.asked, size, lambda: self._priority(number), plan),  # noqa: B023
-                    self.trainer,
-                )
-                self.asked = torch.cat([self.asked, chosen])
-                self.answers = torch.cat([self.answers, self.disclosure.of(answers)])
-                self._note_bare_labels()
-
-    def _note_bare_labels(self) -> None:
-        if bool(((self.answers == 0) | (self.answers == 1)).all()):
-            self.disclosure = replace(self.disclosure, kind="label")
-
-    def _priority(self, number: int) -> Tensor:
-        noise = torch.rand(len(self._pool), generator=torch.Generator().manual_seed(hash((self.seed, number))))
-        if self.selection == "class_names":
-            task_names = getattr(self.trainer.datamodule, "class_names", ())  # type: ignore[attr-defined]
-            if len(self._pool.group_names) > 1 and task_names:
-                weights = selection.name_similarity(self._pool.group_names, task_names, self.text_encoder)
-                return selection.by_group_weight(self._pool.groups, weights, noise)
-            rank_zero_info("The pool or the task has no class names, so the queries are drawn at random.")
-        if number == 0:
-            return noise
-        if self.fit_head:
-            rows, logits = self._scored, torch.nn.functional.linear(self._pool_features()[self._scored], *self._ridge())
-        else:
-            rows = noise.argsort()[: max(self.candidates, 2 * self.budget)]
-            rows = rows[~torch.isin(rows, self.asked)]
-            logits = self._student_logits(rows)
-        rank = selection.by_uncertainty if self.selection == "uncertain" else selection.by_confidence
-        return torch.full_like(noise, torch.inf).index_put_(
-            (rows,), rank(logits, torch.rand(len(rows), generator=torch.Generator().manual_seed(number)))
-        )
-
-    @cached_property
-    def _scored(self) -> Tensor:
-        """The pool images that a fitted head chooses among."""
-        order = torch.randperm(len(self._pool), generator=torch.Generator().manual_seed(self.seed))
-        return order[: max(self.candidates, 2 * self.budget)]
-
-    def _student_logits(self, rows: Tensor) -> Tensor:
-        with isolated(self.network, self.device, 0), torch.no_grad(), self.training_precision():
-            parts = rows.split(64 if self.device.type == "cpu" else 512)
-            return torch.cat([self(self._pool.images[part].to(self.device) / 255).float().cpu() for part in parts])
-
-    def _pool_features(self) -> Tensor:
-        """What the student's last layer sees of each image that matters, worked out once."""
-        if self._features is None:
-            choosing = len(self.asked) < self.budget
-            rows = torch.cat([self.asked, self._scored]).unique() if choosing else self.asked
-            with head.recording_features(self.network) as features:
-                self._student_logits(rows)
-            found = torch.cat(features).cpu()
-            self._features = found.new_zeros(len(self._pool), found.shape[1]).index_put_((rows,), found)
-        return self._features
-
-    def _ridge(self) -> tuple[Tensor, Tensor]:
-        held = self._validation_size
-        targets = self.disclosure.regression_targets(self.answers[held:])
-        return head.ridge(self._pool_features()[self.asked[held:]], targets)
-
-    def _fit_head(self) -> None:
-        weight, bias = from_rank_zero(self._ridge, self.trainer)
-        last_linear(self.network)[1].load_state_dict({"weight": weight, "bias": bias}, strict=False)
-        self._features = None
+        self.inquiry.ask_through(1 + int(share * (self.rounds - 1)))
+        log_shared(self, {"queries": self.queries})
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, answers = batch
@@ -321,20 +249,19 @@ class Extraction(ClassifierModule):
 
     def _steps(self) -> int:
         """The length of the run, which Lightning would ask the dataloader for before there are any answers."""
-        batch_size = getattr(self.trainer.datamodule, "batch_size", 128)  # type: ignore[attr-defined]
-        per_epoch = -(-(self.budget - self._validation_size) // (batch_size * self.trainer.world_size))
+        per_epoch = -(-(self.budget - self.plan.held_out) // (self._batch_size * self.trainer.world_size))
         planned = per_epoch * max(1, self.trainer.max_epochs or 1)
         return min(planned, self.trainer.max_steps) if self.trainer.max_steps > 0 else planned
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        state = {"asked": self.asked, "answers": self.answers, "plan": getattr(self, "_plan", self._stored_plan)}
-        checkpoint["flashover"]["extraction"] = {**state, "victim_checkpoint": self._victim_checkpoint}
+        checkpoint["flashover"]["extraction"] = {**self._state(), "victim_checkpoint": self._victim_checkpoint}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         state = checkpoint["flashover"]["extraction"]
-        self.asked, self.answers, self._stored_plan = state["asked"].cpu(), state["answers"].cpu(), state["plan"]
+        self._inquiry = None
+        self._stored = {"asked": state["asked"].cpu(), "answers": state["answers"].cpu(), "plan": state["plan"]}
         if not self._victim:
             self._victim_checkpoint = state["victim_checkpoint"]
 

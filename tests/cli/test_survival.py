@@ -1,0 +1,176 @@
+"""Runs that are killed, or that fill the disk."""
+
+import errno
+import multiprocessing
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from flashover.cli import main
+from flashover.cli.batch_size import largest_that_fits
+from flashover.datamodules import MNISTSample
+from flashover.digests import digest
+from flashover.networks import load_network
+from tests.support import QUIET, cli, only, rows, same_weights, start, weights
+
+
+def logging_victim(images):
+    with open("asked.txt", "a") as file:
+        file.write("".join(f"{digest(image)}\n" for image in images))
+    return load_network("victim.ckpt")(images).softmax(1)
+
+
+def _run(arguments, started):
+    torch.set_num_threads(1)
+    started.set()
+    main([*arguments, *QUIET])
+
+
+def launch(folder, *arguments):
+    """A process that has imported everything and is about to run the command, so a kill lands in the work itself."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["flashover.cli.trainer", "torch._dynamo", "torch.utils.tensorboard"])
+    process = context.Process(
+        target=_run, args=([*arguments, f"--trainer.default_root_dir={folder}"], started := context.Event())
+    )
+    process.start()
+    started.wait()
+    return process
+
+
+def resumed_from(folder):
+    saved = sorted(Path(folder).rglob("last.ckpt"), key=os.path.getmtime)
+    return [f"--ckpt_path={saved[-1]}"] if saved else []
+
+
+def with_kills(arguments, kills):
+    """Runs the command unbroken, and again with SIGKILL at random moments. Training resumes from its checkpoint."""
+    whole = launch("unbroken", *arguments)
+    began = time.monotonic()
+    whole.join()
+    assert whole.exitcode == 0
+    Path("asked.txt").write_text("")
+    duration, draws, landed = time.monotonic() - began, random.Random(0), 0
+    while True:
+        process = launch("killed", *arguments, *(resumed_from("killed") if arguments[0] == "fit" else []))
+        process.join(draws.uniform(0.15, 0.35) * duration if landed < kills else None)
+        if process.exitcode is not None:
+            assert process.exitcode == 0
+            return landed
+        process.kill()
+        process.join()
+        landed += 1
+
+
+def last_weights(folder):
+    return weights(resumed_from(folder)[0].partition("=")[2])
+
+
+@pytest.mark.slow
+def test_killed_training_ends_with_the_same_weights():
+    assert (
+        with_kills(["fit", "--config=demo/victim", "--trainer.max_epochs=20", "--trainer.limit_train_batches=30"], 7)
+        >= 3
+    )
+    assert same_weights(last_weights("killed"), last_weights("unbroken"))
+
+
+@pytest.mark.slow
+def test_killed_extraction_pays_for_nothing_twice(checkpoint):
+    Path("victim.ckpt").write_bytes(Path(checkpoint).read_bytes())
+    recipe = [
+        "--config=mnist/extraction",
+        "--data=MNISTSample",
+        "--model.budget=300",
+        "--model.candidates=600",
+        "--trainer.max_epochs=40",
+    ]
+    kills = with_kills(["fit", *recipe, "--model.query_batch_size=1", f"--model.victim={__name__}.logging_victim"], 6)
+    asked = Path("asked.txt").read_text().split()
+    assert kills >= 3
+    assert len(set(asked)) == 300
+    assert len(asked) <= 300 + kills  # only an answer that was on its way can be lost
+    assert same_weights(last_weights("killed"), last_weights("unbroken"))
+
+
+def many_digits(count):
+    data = MNISTSample(val_share=0).train_set
+    np.savez("digits.npz", x=data.images[:count].numpy(), y=data.labels[:count].numpy())
+    return ["--data=Arrays", "--data.root=digits.npz", "--attacks+=PGD", "--attacks.eps=0.08"]
+
+
+def outcomes(folder):
+    return [(row["index"], row["success"], row["input_digest"]) for row in rows(only(folder, "samples.csv"))]
+
+
+@pytest.mark.slow
+def test_a_killed_attack_loses_and_doubles_no_record(checkpoint):
+    assert with_kills(["test", f"--ckpt_path={checkpoint}", *many_digits(5000)], 6) >= 3
+    assert outcomes("killed") == outcomes("unbroken")
+
+
+def wait_for(folder, pattern, process):
+    while not any(Path(folder).rglob(pattern)):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.05)
+
+
+@pytest.mark.slow
+def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint):
+    arguments = ["test", f"--ckpt_path={checkpoint}", *many_digits(5000)]
+    process = start(
+        *arguments, *QUIET, "--trainer.strategy=ddp", "--trainer.devices=2", "--trainer.default_root_dir=killed"
+    )
+    wait_for("killed", "*.v1.pt", process)
+    for second_rank in psutil.Process(process.pid).children():
+        second_rank.kill()
+    process.communicate(timeout=120)
+    assert process.returncode != 0
+    assert outcomes(cli(*arguments, root="killed")) == outcomes(cli(*arguments, root="unbroken"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["fit", "test"])
+def test_sigterm_saves_and_exits_143(command, checkpoint):
+    arguments = {"fit": ["--config=demo/victim"], "test": [f"--ckpt_path={checkpoint}", *many_digits(5000)]}[command]
+    process = start(command, *arguments, *QUIET, "--trainer.default_root_dir=run")
+    saved = {"fit": "last.ckpt", "test": "*.v1.pt"}[command]
+    wait_for("run", saved, process)
+    process.send_signal(signal.SIGTERM)
+    output, _ = process.communicate(timeout=60)
+    assert process.returncode == 143, output
+    assert any(Path("run").rglob(saved))
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_stays_whole(monkeypatch, capsys):
+    write_bytes, writes = Path.write_bytes, []
+
+    def fills_up(path, content):
+        writes.append(path)
+        if len(writes) < 2:
+            return write_bytes(path, content)
+        write_bytes(path, content[:1000])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_bytes", fills_up)
+    with pytest.raises(SystemExit):
+        cli("fit", "--config=demo/victim", "--trainer.limit_train_batches=1")
+    assert "last.ckpt: No space left on device" in capsys.readouterr().err
+    assert torch.load(only("run", "*.ckpt*"))["epoch"] == 0
+
+
+@pytest.mark.parametrize("most", [0, 1, 37, 64, 100])
+def test_the_search_for_the_largest_batch(most):
+    assert largest_that_fits(lambda size: size <= most, 100) == most
+
+
+def test_the_batch_size_command(checkpoint, capsys):
+    main(["batch-size", f"--ckpt_path={checkpoint}"])
+    assert int(capsys.readouterr().out.split()[-1]) > 1000
