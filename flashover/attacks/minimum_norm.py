@@ -23,7 +23,7 @@ from flashover.attacks.searches.minimise import (
 # Sparse and sign steps converge more slowly than L2 ones.
 _PACE: dict[Norm, float] = {"l2": 1.0, "linf": 1.4, "l1": 1.8}
 # Once a pixel has moved this share of its range, the model's shape near the clean input says little about the optimum.
-_FAR: dict[Norm, float] = {"l2": 0.25, "linf": 0.25, "l1": 0.8}
+_FAR = 0.25
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class MinimumNorm(MinimisingAttack):
         # The race goes on unless another search has overtaken it.
         racers = racers[(promise(racers) < 1.05 * best.score[racers.slot])[:, 0] | best.score[racers.slot, 0].isinf()]
         overtaken = (best.score < raced.score)[:, 0]
-        raced_on = walk(search, racers, self._steps(15), (0.4, 0.01), to_rival=True)
-        walked = walk(search, best[overtaken], self._steps(10), (0.3, 0.01))
+        raced_on = walk(search, racers, self._steps(18), (0.6, 0.01), to_rival=True)
+        walked = walk(search, best[overtaken], self._steps(15), (0.6, 0.01))
         settle(search, self._while_improving(search, best, best_of(search, best, raced_on, walked)), self.effort)
         fool_the_rest(search)
         search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
@@ -64,7 +64,8 @@ class MinimumNorm(MinimisingAttack):
         return max(2, round(steps * self.effort * _PACE[self.norm]))
 
     def _race(self, search: Search) -> Rows:
-        wider = max(1.0, self.effort)
+        # The linearised distance ranks classes least well in L1, where it rests on a single pixel.
+        wider = max(1.0, self.effort) * (2 if self.norm == "l1" else 1)
         rows = nearest_rivals(search, round(20 * wider), round(4 * wider**0.5), 1 + 0.6 * wider)
         rows = walk(search, rows, self._steps(5), (1, 0.7), to_rival=True)
         rows = leaders(rows, promise(rows), round(2 * wider**0.5), 1 + 0.15 * wider)
@@ -73,11 +74,11 @@ class MinimumNorm(MinimisingAttack):
 
     def _explore(self, search: Search, best: Rows) -> Rows:
         """Independent searches for the samples that ended far away, for as long as each one gains on the last."""
-        far = norms.size(best.x - best.clean, "linf") > _FAR[self.norm] * search.space.width
+        far = norms.size(best.x - best.clean, "linf") > _FAR * search.space.width
         hard = (far | best.score.isinf())[:, 0]
         for stream in range(round((3 if self.norm == "l1" else 2) * max(1.0, self.effort) ** 0.5)):
             before = best.score
-            best = best_of(search, best, start_afresh(search, best[hard], self._steps(30), stream))
+            best = best_of(search, best, start_afresh(search, best[hard], self._steps(35), stream))
             hard &= ((best.score < (1 - 0.05 / self.effort) * before) | best.score.isinf())[:, 0]
         return best
 

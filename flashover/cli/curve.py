@@ -33,8 +33,7 @@ def run(command: str, arguments: list[str]) -> None:
             print(f"\n{answer}, {budget} queries", flush=True)
             last = [f"--model.answer={answer}", f"--model.budget={budget}", "--trainer.devices=1"]
             where = f"--trainer.default_root_dir={folder / f'{answer}_{budget}'}"
-            fitted = trainer.run("fit", [*shared, *last, where])
-            fitted.trainer.test(fitted.model, fitted.datamodule, verbose=False)
+            trainer.run("fit", [*shared, *last, where]).test_after_fit()
 
     records = list(find_extractions(folder))
     for record in sorted(records, key=lambda record: record.queries):

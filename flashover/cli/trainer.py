@@ -24,6 +24,7 @@ from flashover.cli.recipes import config_file
 from flashover.cli.stored import resumed_settings, stored_options
 from flashover.errors import require
 from flashover.lightning_modules.base import FlashoverModule
+from flashover.networks.descriptions import trusting
 from flashover.reports.tables import summary_table
 from flashover.runs.outputs import log_folder
 
@@ -105,6 +106,10 @@ class FlashoverCLI(LightningCLI):
         getattr(self.trainer, subcommand)(**arguments, weights_only=True)
         self._print_results()
 
+    def test_after_fit(self) -> None:
+        with trusting(self._get(self.config, "trust") or ()):
+            self.trainer.test(self.model, self.datamodule, verbose=False)
+
     def _print_results(self) -> None:
         folder = log_folder(self.trainer)
         if not self.trainer.is_global_zero:
@@ -136,8 +141,11 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list) else [value]
 
 
-def expanded(command: str, arguments: list[str]) -> list[str]:
-    """The arguments as the parser needs them: the checkpoint's settings first, recipes as paths, 8/255 as a number."""
+def expanded(command: str, arguments: list[str]) -> tuple[list[str], set[str]]:
+    """The arguments as the parser needs them, and the classes that they name.
+
+    The checkpoint's settings come first, recipes become paths, and 8/255 a number.
+    """
     given = [("--config" if option == "-c" else option, value) for option, value in parsing.options(arguments)]
     given = [(o, str(config_file(v)) if o == "--config" and v and v[0] != "{" else v) for o, v in given]
     checkpoint, typed, trust = None, [option for option, _ in given], set()
@@ -156,7 +164,7 @@ def expanded(command: str, arguments: list[str]) -> list[str]:
         first = ["--model=flashover.lightning_modules.Victim"]
     if any(option.startswith("--attacks") for option in typed):
         first = [option for option in first if not option.startswith("--attacks")]
-    return [command, *first, *(parsing.joined(option, value) for option, value in given)]
+    return [command, *first, *(parsing.joined(option, value) for option, value in given)], trust
 
 
 def quieten() -> None:
@@ -176,16 +184,18 @@ def quieten() -> None:
 
 def run(command: str, arguments: list[str], kind: type[FlashoverCLI] = FlashoverCLI) -> FlashoverCLI:
     quieten()
+    arguments, trust = expanded(command, arguments)
     try:
-        return kind(
-            args=expanded(command, arguments),
-            parser_class=parsing.Parser,
-            parser_kwargs={"prog": "flashover"},
-            trainer_defaults={"num_sanity_val_steps": 0, "enable_model_summary": False, "max_epochs": 10},
-            save_config_kwargs={"overwrite": True},
-            seed_everything_default=0,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
+        with trusting(trust):
+            return kind(
+                args=arguments,
+                parser_class=parsing.Parser,
+                parser_kwargs={"prog": "flashover"},
+                trainer_defaults={"num_sanity_val_steps": 0, "enable_model_summary": False, "max_epochs": 10},
+                save_config_kwargs={"overwrite": True},
+                seed_everything_default=0,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
     except SIGTERMException:
         raise SystemExit(143) from None

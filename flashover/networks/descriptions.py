@@ -3,8 +3,9 @@
 import importlib
 import inspect
 from collections import OrderedDict
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ Description = dict[str, Any]
 
 _GIVEN = "_flashover_description"
 _LIBRARIES = ("flashover.", "torch.nn.", "torch.optim.", "torchvision.models.", "torchvision.ops.", "timm.models.")
+_trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
 
 
 class _UnknownArgumentError(Exception):
@@ -98,9 +100,19 @@ def _is_description(value: object) -> bool:
     return isinstance(value, dict) and "class_path" in value
 
 
+@contextmanager
+def trusting(paths: Collection[str]) -> Iterator[None]:
+    """Lets every checkpoint that is opened meanwhile import these classes, which the user has named."""
+    token = _trusted.set(frozenset(paths))
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
+
+
 def resolve(description: Description, trust: Collection[str]) -> type:
     """The class that a stored description names, if it is safe to import and can be built."""
-    path = str(description["class_path"])
+    path, trust = str(description["class_path"]), {*trust, *_trusted.get()}
     require(
         path in trust or from_known_library(path),
         f"The checkpoint names the class {path}, which is not imported unless you name it too: "

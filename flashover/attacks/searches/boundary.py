@@ -15,7 +15,8 @@ from flashover.attacks.engine.search import Search
 from flashover.attacks.engine.space import Space
 from flashover.attacks.searches.annealing import cosine
 
-_MOMENTUM = 0.3
+# In L2 the motion along the boundary carries over from step to step; in the other norms, the gradient does.
+_INERTIA, _MOMENTUM = 0.6, 0.3
 # Steps aim this share of their distance past the plane. It doubles with each miss, or a curved boundary is never met.
 _OVERSHOOT = (5e-4, 0.03)
 _DUAL: dict[Norm, Norm] = {"l2": "l2", "linf": "l1", "l1": "linf"}
@@ -55,7 +56,6 @@ def walk(
     The `best` and `score` of the rows returned may be such an expectation, which only a later walk can confirm.
     """
     space, goal = search.space, search.goal
-    move = {"l2": _move_l2, "linf": _move_linf, "l1": _move_l1}[space.norm]
 
     def step(r: Rows) -> None:
         def lead(logits: Tensor) -> Tensor:
@@ -66,11 +66,18 @@ def walk(
         length = size(gradient, "l2").clamp_min(TINY)
         gradient, shortfall = gradient / length, ((r.needed - margin) / length).nan_to_num(0).clamp(-1e9, 1e9)
         rate = cosine(r.age, steps, *rates).to(gradient.dtype)
-        r.heading = gradient.lerp(r.heading, _MOMENTUM)
         r.overshoot = torch.where(shortfall < 0, r.overshoot / 4, r.overshoot * 2).clamp(*_OVERSHOOT)
         plane = _plane(space, r, gradient, torch.zeros_like(shortfall) if on_grid else shortfall)
         r.estimate, r.near = plane.distance + plane.reach, plane.reach.abs() < 0.2 * plane.distance
-        moved = move(plane, r.x, r.heading, rate)
+        if space.norm == "l2":
+            moved = _move_l2(plane, r.x, rate)
+            sideways = moved - r.x
+            sideways.addcmul_(dot(sideways, gradient), gradient, value=-1)
+            r.heading = sideways.mul_((r.age > 0).to(rate.dtype)).add_(r.heading, alpha=_INERTIA)
+            moved = space.clip(moved.addcmul_((r.age < steps - 1).to(rate.dtype), r.heading, value=_INERTIA))
+        else:
+            r.heading = gradient.lerp(r.heading, _MOMENTUM)
+            moved = (_move_linf if space.norm == "linf" else _move_l1)(plane, r.x, r.heading, rate)
         r.x = _stretch_on_grid(space, r, moved, gradient, shortfall) if on_grid else moved
 
     earlier, rows = rows, rows[:]
@@ -102,12 +109,12 @@ def _plane(space: Space, r: Rows, gradient: Tensor, shortfall: Tensor) -> Plane:
     )
 
 
-def _move_l2(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
-    space, shrink = plane.space, 0.3 * rate
+def _move_l2(plane: Plane, x: Tensor, rate: Tensor) -> Tensor:
+    space, shrink = plane.space, 0.6 * rate
     shrunk = x.lerp(plane.clean, shrink)
     overshoot = plane.overshoot * (plane.distance + plane.reach).abs()
     lacking = plane.shortfall + shrink * (plane.level - plane.shortfall) + overshoot
-    heading = _free(space, shrunk, heading * lacking.sign())
+    heading = _free(space, shrunk, plane.gradient * lacking.sign())
     # A nearly flat gradient puts the plane far away, where it means little.
     limit = plane.distance.clamp_min(0.5 * space.width) * rate.sqrt() / size(heading, "l2").clamp_min(TINY)
     first = (lacking / dot(plane.gradient, heading)).nan_to_num(0).clamp_min(0).minimum(limit)
@@ -132,7 +139,7 @@ def _move_linf(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor
 
 def _move_l1(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
     space = plane.space
-    threshold = 0.6 * rate * torch.maximum(size(plane.delta, "linf"), plane.reach.clamp(0, space.width))
+    threshold = 0.8 * rate * torch.maximum(size(plane.delta, "linf"), plane.reach.clamp(0, space.width))
     heading = heading * (threshold / size(_free(space, x, heading), "linf").clamp_min(TINY))
     steepness = plane.level.abs() / (plane.distance + plane.reach).abs().clamp_min(TINY)
     overshoot = (plane.overshoot + 0.05 * rate) * plane.distance * steepness

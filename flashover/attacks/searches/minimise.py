@@ -42,7 +42,9 @@ def start_afresh(search: Search, best: Rows, steps: int, stream: int) -> Rows:
     """An independent search from a random point, for the samples of `best`."""
     space, rows = search.space, search.rows(best.slot, stream)
     if space.norm != "linf":
-        return walk(search, best_of(search, explore(search, rows, steps)), steps // 6, (0.3, 0.1))
+        # Faint noise suits an undefended model; only loud noise gets past a defended one's thresholds.
+        noise = 0.12 if space.norm == "l2" and stream == 0 else 0.4 if stream % 2 else 0.3
+        return walk(search, best_of(search, explore(search, rows, steps, noise)), steps // 6, (0.3, 0.1))
     radius = best.score.clamp_max(space.width / 2)
     rows.x = space.clip(rows.clean + radius * norms.random_in_ball(rows.key, rows.x.shape[1], "linf"))
     return walk(search, rows, steps, (1, 0.03))

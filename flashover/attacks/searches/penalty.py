@@ -18,7 +18,7 @@ def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, ro
         if rounds >= 10 and number == rounds - 1:
             rows.weight = high
         rows.peak_margin, rows.last_loss = rows.full(-torch.inf), rows.full(torch.inf)
-        rows.last_margin = rows.full(-torch.inf)
+        rows.last_margin, rows.last_score = rows.peak_margin, rows.score
         rows.is_last_round = rows.full(number == rounds - 1).bool()
         rows = minimise(rows)
         fooled = rows.peak_margin > rows.needed
@@ -30,20 +30,21 @@ def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, ro
 def abort_if_stalled(rows: Rows, loss: Tensor, steps: int) -> None:
     """After each tenth of the steps, ends the rows whose loss fell by less than 1e-4 of itself.
 
-    It also ends those whose weight is plainly too small: at their pace they would not reach the boundary in the steps
-    that are left. The next round takes them on with a larger one.
+    Before the last round it also ends those that have shown what their weight can do: too small, if at their pace
+    they would not reach the boundary in the steps that are left; or large enough, if they have fooled the model and
+    come less than 1% closer.
     """
     tenth = max(1, steps // 10)
     due = rows.age % tenth == 0
-    # Adam's first steps raise the loss, so the first tenth says nothing of stalling.
-    stalled = (rows.last_loss - loss < 1e-4 * loss.abs()) & (rows.age > tenth)
+    stalled = rows.last_loss - loss < 1e-4 * loss.abs()
     projected = rows.margin + (rows.margin - rows.last_margin) * ((steps - rows.age) / tenth)
-    too_slow = (torch.maximum(projected, rows.peak_margin) < rows.needed) & ~rows.is_last_round
-    rows.done = rows.done | (due & (stalled | too_slow))
-    rows.last_loss, rows.last_margin = (
-        torch.where(due, loss, rows.last_loss),
-        torch.where(due, rows.margin, rows.last_margin),
+    too_slow = (projected < rows.needed) & (rows.age > 0)
+    shown = torch.where(
+        rows.peak_margin > rows.needed, (rows.score > 0.99 * rows.last_score) & (rows.age > 0), too_slow
     )
+    rows.done = rows.done | (due & (stalled | (shown & ~rows.is_last_round)))
+    for name, now in (("last_loss", loss), ("last_margin", rows.margin), ("last_score", rows.score)):
+        setattr(rows, name, torch.where(due, now, getattr(rows, name)))
 
 
 def unsquash(space: Space, x: Tensor, inset: float) -> Tensor:

@@ -15,8 +15,8 @@ from flashover.attacks.searches import adam
 from flashover.attacks.searches.annealing import geometric
 
 
-def explore(search: Search, rows: Rows, steps: int) -> Rows:
-    """Searches in L2 or L1, with steps that are a large share of the inputs' range."""
+def explore(search: Search, rows: Rows, steps: int, noise: float) -> Rows:
+    """Searches in L2 or L1, from `noise` of that share of the inputs' range, with steps as large."""
     space, goal = search.space, search.goal
 
     def pull(r: Rows, rise: float, fall: float) -> Tensor:
@@ -30,12 +30,12 @@ def explore(search: Search, rows: Rows, steps: int) -> Rows:
         r.x = space.clip(r.x.addcmul(mean, pace.mul_(space.width * geometric(r.age, steps, 0.5, 0.06))))
 
     def step_l1(r: Rows) -> None:
-        mean, pace = adam.moments(r, pull(r, 1.1, 0.8), (0.5, 0.9), 3e-3)
-        pace.mul_(space.width * geometric(r.age, steps, 0.5, 0.2))
+        mean, pace = adam.moments(r, pull(r, 1.1, 0.9), (0.3, 0.99), 1e-4)
+        pace.mul_(space.width * geometric(r.age, steps, 0.35, 0.1))
         r.x = space.clip(soft_threshold((r.x - r.clean).addcmul_(pace, mean), pace / r.weight).add_(r.clean))
 
     rows = rows[:]
-    rows.x = space.clip(rows.clean + 0.3 * space.width * randomness.normal(rows.key, rows.clean.shape[1]))
-    rows.weight = rows.full(2 if space.norm == "l2" else 100)
+    rows.x = space.clip(rows.clean + noise * space.width * randomness.normal(rows.key, rows.clean.shape[1]))
+    rows.weight = rows.full(2 if space.norm == "l2" else 500)
     adam.reset(rows)
     return search.run(step_l2 if space.norm == "l2" else step_l1, rows, steps)
