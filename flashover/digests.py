@@ -12,7 +12,7 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, Tensor):
             hasher.update(repr((part.dtype, tuple(part.shape))).encode())
-            hasher.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            hasher.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         else:
             hasher.update(repr(part).encode())
     return hasher.hexdigest()[:16]

@@ -42,8 +42,8 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        mid_epoch = trainer.fit_loop.epoch_progress.current.completed < trainer.fit_loop.epoch_progress.current.started
-        if isinstance(exception, SIGTERMException) and mid_epoch:
+        epochs = trainer.fit_loop.epoch_progress.current
+        if isinstance(exception, SIGTERMException) and epochs.completed < epochs.ready:
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:

@@ -6,7 +6,7 @@ import shutil
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning
 import torch
@@ -30,7 +30,8 @@ from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
 EXAMPLES_SHOWN = 8
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     index: int
     place: int
     digest: str

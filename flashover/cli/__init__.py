@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if command in ("-h", "--help", "--version"):
         print(f"flashover {__version__}" if command == "--version" else usage())
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows cannot take ∞, or every class name
     try:
         if command not in COMMANDS:
             raise InputError(f"There is no command {command!r}.{suggestion(command, list(COMMANDS))}")

@@ -88,9 +88,9 @@ def read_config(source: str) -> dict[str, Any]:
     return config
 
 
-def _instantiate(kind: Any, *args: Any, **kwargs: Any) -> Any:
-    built = kind(*args, **kwargs)
-    remember(built, kind, kwargs)
+def _instantiate(class_type: Any, *args: Any, **kwargs: Any) -> Any:
+    built = class_type(*args, **kwargs)
+    remember(built, class_type, kwargs)
     return built
 
 

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import nullcontext, suppress
 from dataclasses import is_dataclass
 from typing import Any
 
 from flashover.attacks.settings import Settings
-from flashover.errors import require
+from flashover.errors import InputError, require
 from flashover.networks.checkpoints import read_tensors, stored_part
 from flashover.networks.descriptions import Description, constructor_parameters, resolve
 
@@ -27,6 +28,8 @@ def stored_options(path: str, command: str, typed: list[str], trust: Collection[
     stored = stored_part(checkpoint, path)
     arguments = dict(stored["model"]["init_args"] or {})
     networks = [name for name in stored["networks"] if arguments.pop(name, None) and f"--model.{name}" not in typed]
+    if "--model.classifier" in typed and "network" in networks:
+        networks.remove("network")
     if command != "fit":
         arguments = {name: value for name, value in arguments.items() if not name.endswith(("optimizer", "scheduler"))}
     model = _vetted({"class_path": stored["model"]["class_path"], "init_args": arguments}, trust)
@@ -34,8 +37,9 @@ def stored_options(path: str, command: str, typed: list[str], trust: Collection[
         loader = {"path": path, "trust": list(trust), "part": name}
         model["init_args"][name] = {"class_path": "flashover.networks.load_network", "init_args": loader}
     options = {"model": model}
-    if stored["data"] is not None and "--data" not in typed:
-        options["data"] = _vetted(stored["data"], trust)
+    # Data of the user's own class need no trust if they are about to be replaced.
+    with suppress(InputError) if "--data" in typed else nullcontext():
+        options |= {} if stored["data"] is None else {"data": _vetted(stored["data"], trust)}
     if command == "fit":
         run = stored["run"]
         options |= {f"trainer.{name}": run[name] for name in _RESUMED_TRAINER_OPTIONS if run.get(name) is not None}

@@ -86,7 +86,7 @@ def _options(arguments: list[str]) -> Any:
     first_target = next((value for option, value in given if option == "--targets" and value), None)
     trust = [value for option, value in given if option == "--trust" and value]
     own_data = any(option == "--data" for option, _ in given)
-    stored = [] if own_data or not first_target else stored_data(*_named([first_target]).values(), trust=trust)
+    stored = [] if own_data or not first_target else stored_data(min(_named([first_target]).values()), trust)
     parser = _parser()
     return parser.instantiate_classes(parser.parse_args([*stored, *arguments]))
 

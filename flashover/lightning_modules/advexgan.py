@@ -85,6 +85,7 @@ class AdvExGAN(ClassifierModule):
         )
         self.loss, self.confidence, self.alpha, self.p, self.floor = loss, confidence, alpha, p, floor
         self.optimizer, self.classifier_optimizer, self.scheduler = optimizer, classifier_optimizer, scheduler
+        self._keeps_classifier = classifier is not None and mode == "frozen"
         self._frozen: PreparedModel | None = None
         self._shown: tuple[Tensor, Tensor] | None = None
 
@@ -92,6 +93,13 @@ class AdvExGAN(ClassifierModule):
         super().train(mode)
         self.network.train(mode and self.mode != "frozen")
         return self
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._keeps_classifier:
+            # The classifier that the user has just named wins over the one that the generator was trained against.
+            generator = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("network.")}
+            checkpoint["state_dict"] = generator | self.network.state_dict(prefix="network.")
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -211,7 +219,7 @@ class AdvExGAN(ClassifierModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         images, labels = self.labelled(batch)
         ids = self._ids[dataloader_idx].next(len(images))
-        anchors = self._anchors(images, labels, ids.index.to(self.device))
+        anchors = self._anchors(images, labels, ids.indices.to(self.device))
         outputs = self.generator(images, anchors)
         right, fooled_as = self(images).argmax(1) == labels, self(self.perturbed(images, outputs)).argmax(1)
         figures = {

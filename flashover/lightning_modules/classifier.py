@@ -53,6 +53,6 @@ class ClassifierModule(FlashoverModule):
         holds = torch.zeros_like(counts)
         if counts.any():
             holds[counts] = ~attack(
-                self.network, inputs[counts], labels[counts], indices=ids.index[counts.cpu()]
+                self.network, inputs[counts], labels[counts], indices=ids.indices[counts.cpu()]
             ).success
         self.add_to_means(loader, counts, **{name: holds})

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from flashover.errors import require
@@ -78,6 +78,11 @@ class TwoStageCosine(RunSchedule):
 
 def scheduled(optimizer: Optimizer, scheduler: Any, trainer: Trainer, steps: float | None = None) -> Any:
     """An entry for `configure_optimizers`. PyTorch's own schedulers are stepped after every epoch."""
+    for group in optimizer.param_groups if type(optimizer) in (Adam, AdamW) else ():
+        # The fused kernel takes a fraction of the time, which matters on a small network.
+        plain = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in group["params"])
+        if plain and group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
+            group["fused"] = True
     if scheduler is None:
         return {"optimizer": optimizer}
     schedule = scheduler(optimizer)

@@ -83,7 +83,16 @@ class Report:
             ]
             for c in self.comparisons
         ]
-        header = ["A", "B", "budget", "samples", "only A holds", "only B holds", "A − B, points", "p (McNemar)"]
+        header: list[object] = [
+            "A",
+            "B",
+            "budget",
+            "samples",
+            "only A holds",
+            "only B holds",
+            "A − B, points",
+            "p (McNemar)",
+        ]
         records = self.extractions
         template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
         return jinja2.Template(template, autoescape=True).render(

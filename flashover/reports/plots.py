@@ -82,7 +82,7 @@ def pair_heat_map(attack: AttackRecords) -> Figure:
     if len(classes) <= 12:
         for (row, column), value in np.ndenumerate(grid):
             if not math.isnan(value):
-                dark = math.isfinite(value) and image.norm(value) > 0.55
+                dark = math.isfinite(value) and np.asarray(image.norm(value)) > 0.55
                 text = f"{value:.2g}" if math.isfinite(value) else "held"
                 axes.text(column, row, text, ha="center", va="center", size=8, color="white" if dark else "black")
     return figure

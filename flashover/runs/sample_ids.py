@@ -14,7 +14,7 @@ from flashover.errors import require
 class Identified(NamedTuple):
     """For each sample: its data set index, its place in a one-device run, and whether this rank counts it."""
 
-    index: Tensor
+    indices: Tensor
     place: Tensor
     counts: Tensor
 

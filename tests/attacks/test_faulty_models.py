@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from flashover.attacks import PGD, Audit, CarliniWagnerL2, MinimumNorm
 from flashover.attacks.engine.prepared import PreparedModel
@@ -84,14 +85,16 @@ def test_steps_too_short_for_the_budget_are_made_up_for(model, few):
     assert "could not reach" in result.notes[0]
 
 
-def test_a_search_that_is_still_improving_goes_on(model, digits, monkeypatch):
-    attack = MinimumNorm("l1")
-    result = attack(model, *digits)
+def test_a_search_that_is_still_improving_goes_on(monkeypatch):
+    # Twenty untrained normalised layers fold the boundary so finely that a short walk is far from done.
+    torch.manual_seed(1)
+    layers = [layer for _ in range(20) for layer in (nn.Linear(64, 64), nn.BatchNorm1d(64, momentum=1), nn.ReLU())]
+    rugged, inputs = nn.Sequential(*layers, nn.Linear(64, 5)), torch.rand(40, 64)
+    rugged(inputs)
+    result = MinimumNorm()(rugged, inputs)
     assert "still improving" in result.notes[0]
     monkeypatch.setattr(MinimumNorm, "_while_improving", lambda self, search, before, best: best)
-    cut_short = attack(model, *digits)
-    assert (result.distance < 0.99 * cut_short.distance).any()
-    assert result.distance.mean() < cut_short.distance.mean()
+    assert result.distance.mean() < 0.99 * MinimumNorm()(rugged, inputs).distance.mean()
 
 
 def test_examples_against_a_random_model_fool_its_mean(model, few):

@@ -134,7 +134,8 @@ def test_the_sixteen_bit_audio_decodes_to_the_target(settings):
 
 def test_the_radius_shrinks():
     first, shrunk = (
-        SpeechAttack(start_db=-5, patience=n, steps=200)(recogniser(), [clip(0.4)], targets="AB")[0] for n in (1, 30)
+        SpeechAttack(start_db=-5, patience=n, rate=0.3, steps=200)(recogniser(), [clip(0.4)], targets="AB")[0]
+        for n in (1, 30)
     )
     assert shrunk.distance < 0.8 * first.distance
 

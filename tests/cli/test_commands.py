@@ -224,3 +224,14 @@ def test_the_demo_from_a_wheel_in_another_folder(tmp_path):
     assert "carlini_wagner_l2" in output
     assert str(only("flashover_demo", "last.ckpt")) in output
     assert all(row["success"] == "True" for row in rows(only("flashover_demo", "szegedy/samples.csv")))
+
+
+def test_a_recipe_and_a_checkpoint_together_and_another_classifier(checkpoint, capsys):
+    sample = ["--config=mnist/advexgan", "--data=MNISTSample", "--model.audit_samples=1"]
+    gan = only(cli("fit", *sample, f"--model.classifier={checkpoint}", *TINY), "last.ckpt")
+    other = only(cli("fit", "--model.network=FCNet", "--data=MNISTSample", *TINY, root="other"), "last.ckpt")
+    accuracies = []
+    for number, more in enumerate([[], [*sample, f"--model.classifier={checkpoint}"], [f"--model.classifier={other}"]]):
+        root = cli("test", f"--ckpt_path={gan}", *more, root=f"test{number}")
+        accuracies.append(board(only(root, "version_0")).Scalars("test/accuracy")[0].value)
+    assert accuracies[0] == accuracies[1] > 0.9 > accuracies[2]

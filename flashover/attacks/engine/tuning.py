@@ -95,9 +95,9 @@ def tune(
         _replace(conv, torch.empty_like(conv.weight, memory_format=torch.channels_last).copy_(conv.weight), conv.bias)
         if conv.weight.device.type == "cpu" and SubpixelConv.suits(conv):
             conv.forward = SubpixelConv(conv)  # type: ignore[method-assign,assignment]
-    for conv in (layer for layer in ordered if isinstance(layer, nn.Conv1d) and layer.weight.device.type == "cpu"):
-        if (conv.in_channels, conv.padding, conv.dilation) == (1, (0,), (1,)) and conv.bias is None:
-            conv.forward = partial(_convolve_waveform, conv.weight, conv.stride[0])  # type: ignore[method-assign]
+    for layer in (layer for layer in ordered if isinstance(layer, nn.Conv1d) and layer.weight.device.type == "cpu"):
+        if (layer.in_channels, layer.padding, layer.dilation) == (1, (0,), (1,)) and layer.bias is None:
+            layer.forward = partial(_convolve_waveform, layer.weight, layer.stride[0])  # type: ignore[method-assign]
     if convs:
         # What follows the last convolution often calls view(), which channels-last would break.
         _wrap(convs[-1], lambda forward, x: forward(x).contiguous())

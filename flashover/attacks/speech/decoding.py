@@ -31,4 +31,5 @@ def beam(logits: Tensor, alphabet: Alphabet, width: int) -> str:
 def log_likelihood(logits: Tensor, tokens: list[int], blank: int) -> Tensor:
     """The log-probability of a text, summed over its alignments."""
     text = torch.tensor([tokens], dtype=torch.long, device=logits.device)
-    return -F.ctc_loss(logits.log_softmax(1)[:, None], text, [len(logits)], [len(tokens)], blank, "sum", True)
+    frames, length = torch.tensor([len(logits)]), torch.tensor([len(tokens)])
+    return -F.ctc_loss(logits.log_softmax(1)[:, None], text, frames, length, blank, "sum", zero_infinity=True)

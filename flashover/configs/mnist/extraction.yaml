@@ -8,7 +8,7 @@ model:
     first_share: 0.15
     held_out: 0.01
     views: {shift: 1.5, rotate: 10, zoom: 0.1}
-    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.006, weight_decay: 0.05, fused: true}}
+    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.006, weight_decay: 0.05}}
     transfer_eps: 0.2
 data: {class_path: MNIST, init_args: {batch_size: 64}}
 trainer: {max_epochs: 80, check_val_every_n_epoch: 10}
