@@ -24,15 +24,19 @@ def main() -> None:
     for number, case in enumerate(harness.cases(options)):
         if not number:
             figures = "standing", "calls", "seconds"
-            harness.header("model (n)", "ε", *figures, *(f"AutoAttack {figure}" for figure in figures), "speed-up")
+            theirs = () if options.alone else (*(f"AutoAttack {figure}" for figure in figures), "speed-up")
+            harness.header("model (n)", "ε", *figures, *theirs)
         eps = options.eps or (0.3 if case.name.startswith("mnist") else 2 / 255)
         runs = [harness.run_ours(Audit(eps, options.norm), case)]
         if not options.alone:
             runs.append(harness.run_peer(partial(with_autoattack, eps=eps, norm=options.norm), case, options.norm))
         cells = [c for r in runs for c in (int(r.distances.isinf().sum()), round(r.calls), f"{r.seconds:.2f}")]
-        speedups.append(runs[-1].seconds / runs[0].seconds)
-        harness.row(f"`{case.name}` ({len(case.labels)})", eps, *cells, f"{speedups[-1]:.1f}×")
-    print("\nGeometric mean speed-up:", harness.geometric_mean(speedups))
+        if not options.alone:
+            speedups.append(runs[1].seconds / runs[0].seconds)
+            cells.append(f"{speedups[-1]:.1f}×")
+        harness.row(f"`{case.name}` ({len(case.labels)})", eps, *cells)
+    if speedups:
+        print("\nGeometric mean speed-up:", harness.geometric_mean(speedups))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 
+from flashover import networks
 from flashover.attacks.settings import Settings
 from flashover.errors import InputError, require
 from flashover.networks.descriptions import remember
@@ -25,12 +26,14 @@ _TEXT_OPTION = re.compile(
 )
 
 
-def as_number(option: str, value: Any) -> Any:
-    """`value`, with each 8/255 in it worked out."""
+def spelled_out(option: str, value: Any) -> Any:
+    """`value`, with each 8/255 in it worked out, and Flashover's networks told from their namesakes elsewhere."""
     if isinstance(value, dict):
-        return {key: as_number(str(key), item) for key, item in value.items()}
+        return {key: spelled_out(str(key), item) for key, item in value.items()}
     if isinstance(value, list):
-        return [as_number(option, item) for item in value]
+        return [spelled_out(option, item) for item in value]
+    if option.endswith(("class_path", "network", "generator")) and value in networks.__all__:
+        return f"flashover.networks.{value}"
     match = _FRACTION.fullmatch(value) if isinstance(value, str) and not _TEXT_OPTION.search(option) else None
     return float(match[1]) / float(match[2]) if match else value
 
@@ -59,7 +62,7 @@ def options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def joined(option: str, value: str | None) -> str:
-    return option if value is None else f"{option}={as_number(option, value)}"
+    return option if value is None else f"{option}={spelled_out(option, value)}"
 
 
 class Parser(LightningArgumentParser):
@@ -75,7 +78,7 @@ class Parser(LightningArgumentParser):
 
 def _load(text: str) -> Any:
     loaded = jsonargparse.get_loader("yaml")(text)
-    return as_number("", loaded) if isinstance(loaded, dict | list) else loaded
+    return spelled_out("", loaded) if isinstance(loaded, dict | list) else loaded
 
 
 def read_config(source: str) -> dict[str, Any]:

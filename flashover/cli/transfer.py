@@ -32,7 +32,7 @@ def _parser() -> parsing.Parser:
     named = "checkpoints, each perhaps as NAME=PATH"
     parser.add_argument("--targets", nargs="+", required=True, help=f"the classifiers to fool: {named}")
     parser.add_argument("--sources", nargs="+", required=True, help=f"generators, or classifiers to attack: {named}")
-    parser.add_argument("--eps", type=lambda text: float(parsing.as_number("eps", text)), required=True)
+    parser.add_argument("--eps", type=lambda text: float(parsing.spelled_out("eps", text)), required=True)
     parser.add_argument(
         "--attack", choices=["PGD", "FGSM"], default="PGD", help="what a source classifier is attacked with"
     )

@@ -48,7 +48,7 @@ class Victim(ClassifierModule):
         weights: str | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
-        optimizer: OptimizerCallable = torch.optim.AdamW,
+        optimizer: OptimizerCallable = torch.optim.Adam,
         scheduler: LRSchedulerCallable | None = OneCycle,
         label_smoothing: float = 0.0,
         attack: BudgetAttack | None = None,

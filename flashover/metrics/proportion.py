@@ -31,6 +31,9 @@ class Proportion:
         half = _Z95 * math.sqrt(self.count * (1 - self.value) + _Z95**2 / 4) / weight
         return max(0.0, centre - half), min(1.0, centre + half)
 
-    def __str__(self) -> str:
+    def brief(self) -> str:
         low, high = self.interval
-        return f"{self.value:.1%} ({100 * low:.1f}–{high:.1%}, n={self.total})"
+        return f"{self.value:.1%} ({100 * low:.1f}–{high:.1%})"
+
+    def __str__(self) -> str:
+        return f"{self.brief()[:-1]}, n={self.total})"

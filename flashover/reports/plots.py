@@ -42,15 +42,21 @@ def publish(figure: Figure, path: Path, boards: Sequence[Any], tag: str, step: i
 
 
 def accuracy_curves(attacks: Mapping[str, AttackRecords]) -> Figure:
-    """Accuracy against the budget, for attacks in one norm. A fixed-budget attack's curve ends at its budget."""
-    figure = Figure(figsize=(5.6, 3.6), layout="constrained")
+    """Accuracy against the budget, for attacks in one norm."""
+    figure = Figure(figsize=(5.2, 3.5), layout="constrained")
     axes = figure.subplots()
     for label, attack in attacks.items():
         distances = np.sort(list(breaking_distances(attack.records).values()))
         finite = distances[np.isfinite(distances)]
-        budgets = np.unique([0.0, *finite, attack.eps or 1.05 * finite.max(initial=0) or 1.0])
-        left = 100 * (1 - np.searchsorted(distances, budgets, side="right") / len(distances))
-        axes.step(budgets, left, where="post", label=literal(f"{label} (n={len(distances)})"))
+        if attack.eps is None:
+            budgets = np.unique([0.0, *finite, 1.05 * finite.max(initial=0) or 1.0])
+            reach, style = budgets, {"drawstyle": "steps-post"}
+        else:
+            # A fixed-budget attack measures one point, and says nothing of smaller budgets.
+            budgets, reach = np.array([0, attack.eps]), np.array([0, finite.max(initial=0)])
+            style = {"linestyle": ":", "marker": "o"}
+        left = 100 * (1 - np.searchsorted(distances, reach, side="right") / len(distances))
+        axes.plot(budgets, left, label=literal(f"{label} (n={len(distances)})"), **style)  # type: ignore[arg-type]
         axes.set_xlabel(f"{NORM_NAMES[attack.norm]} budget ε")
     axes.set(ylabel="accuracy left (%)", ylim=(-2, 102), xlim=(0, None))
     axes.grid(alpha=0.3)

@@ -1,5 +1,6 @@
 """Where a run's results go, and how its ranks share them."""
 
+import atexit
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -35,6 +36,8 @@ def patient_group(trainer: Trainer) -> Any:
     world = torch.distributed.group.WORLD
     if world not in _groups:
         _groups[world] = torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+        # A group that outlives Lightning's own clean-up can abort the process as Python shuts down.
+        atexit.register(_groups.clear)
     return _groups[world]
 
 

@@ -109,6 +109,7 @@ def heard(model, waveform, decoder=decoding.greedy, *more):
     "settings",
     [
         {},
+        {"loss": "carlini_wagner"},
         {"norm": "l2"},
         {"mode": "unbounded"},
         {"decoder": "both", "loss": "log_probabilities"},

@@ -67,7 +67,7 @@ def test_one_run_compares_the_losses(tmp_path):
 @pytest.mark.slow
 def test_without_the_extra_images_work_and_speech_says_what_to_install():
     program = (
-        "import sys; extra = ['transformers', 'soundfile', 'soxr', 'torchaudio', 'fast_ctc_decode']\n"
+        "import sys, torchmetrics; extra = ['transformers', 'soundfile', 'soxr', 'torchaudio', 'fast_ctc_decode']\n"
         "sys.modules.update(dict.fromkeys(extra))\n"
         "from flashover.cli import main\n"
         "main(['fit', '--config=demo/victim', '--trainer.max_steps=1'])\n"

@@ -235,3 +235,8 @@ def test_a_recipe_and_a_checkpoint_together_and_another_classifier(checkpoint, c
         root = cli("test", f"--ckpt_path={gan}", *more, root=f"test{number}")
         accuracies.append(board(only(root, "version_0")).Scalars("test/accuracy")[0].value)
     assert accuracies[0] == accuracies[1] > 0.9 > accuracies[2]
+
+
+def test_choosing_another_optimizer_brings_none_of_the_defaults_settings():
+    root = cli("fit", "--model.network=FCNet", "--data=MNISTSample", "--model.optimizer=SGD", *TINY)
+    assert torch.load(only(root, "last.ckpt"))["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0

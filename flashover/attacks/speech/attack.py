@@ -65,13 +65,13 @@ class SpeechAttack(Settings):
         on: Whether losses that compare scores take logits or probabilities.
         kappa: The loss's margin or weight; each loss has a default.
         alignment: Which symbol each frame should give. A forced one follows the model as the attack goes on.
-        ctc_steps: Minimises plain CTC first, for this many steps or until the first success.
+        ctc_steps: Before another loss, minimises plain CTC for this many steps or until the first success.
         mode: `unbounded` just minimises the loss, and stops at the first success.
         norm: The ball's norm, and that of the distances.
         start_db: The first radius, relative to the clip's own norm. It grows while there is no success.
         enough_db: A clip ends at a success this quiet; None goes on for as long as it gains.
         shrink: After a success, the radius becomes this share of the perturbation's norm.
-        rate: Adam's step, as a share of the radius for each sample.
+        rate: Adam's step, for each sample, as a share of the radius or of the first one if that is less.
         steps: The most steps for a clip.
         patience: A clip ends once this many steps have passed since its last success.
         decoder: Which decoder must be fooled.
@@ -79,7 +79,7 @@ class SpeechAttack(Settings):
         error_rate: An untargeted attack succeeds at this word error rate.
     """
 
-    loss: LossName = "carlini_wagner"
+    loss: LossName = "ctc"
     on: Scores = "logits"
     kappa: float | None = None
     alignment: Alignment = "forced"
@@ -89,9 +89,9 @@ class SpeechAttack(Settings):
     start_db: float = -42.0
     enough_db: float | None = -50.0
     shrink: float = 0.9
-    rate: float = 0.1
+    rate: float = 0.05
     steps: int = 1000
-    patience: int = 20
+    patience: int = 40
     decoder: Decoder = "greedy"
     beam_width: int = 10
     error_rate: float = 0.5
@@ -184,7 +184,7 @@ class SpeechAttack(Settings):
         rows.samples = rows.clean.new_tensor([[len(clip.clean)] for clip in clips])
         rows.best, rows.delta = rows.clean, torch.zeros_like(rows.clean)
         loudness = norms.size(rows.clean, self.norm)
-        rows.radius = loudness * 10 ** (self.start_db / 20)
+        rows.radius = rows.first_radius = loudness * 10 ** (self.start_db / 20)
         rows.enough = loudness * (0 if self.enough_db is None else 10 ** (self.enough_db / 20))
         rows.score, rows.calls, rows.waited = rows.full(torch.inf), rows.full(1), rows.full(0)
         adam.reset(rows)
@@ -214,7 +214,8 @@ class SpeechAttack(Settings):
         # In units of the mean sample's gradient, so that padding changes nothing.
         scaled = norms.unit(gradient, "l2") * r.samples.sqrt()
         mean, pace = adam.moments(r, scaled, (0.9, 0.999), 1e-3)
-        each = r.radius if self.norm == "linf" else r.radius / r.samples.sqrt()
+        # Longer steps than those of the first radius only make the search erratic.
+        each = torch.minimum(r.radius, r.first_radius) / (1 if self.norm == "linf" else r.samples.sqrt())
         delta = r.delta - self.rate * each * mean * pace
         r.delta = norms.project(delta, r.radius, self.norm) if self.mode == "bounded" else delta
 

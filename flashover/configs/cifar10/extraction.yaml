@@ -8,6 +8,6 @@ model:
     rounds: 3
     first_share: 0.5
     views: {flip: true}
-    optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.00004, weight_decay: 0}}
+    optimizer: {class_path: torch.optim.Adam, init_args: {lr: 0.00004}}
 data: {class_path: CIFAR10, init_args: {batch_size: 32}}
 trainer: {max_epochs: 4}

@@ -85,7 +85,7 @@ class Extraction(ClassifierModule):
         held_out: float = 0.02,
         temperature: float = 100.0,
         views: Views = Views(),  # noqa: B008 - frozen
-        optimizer: OptimizerCallable = torch.optim.AdamW,
+        optimizer: OptimizerCallable = torch.optim.Adam,
         scheduler: LRSchedulerCallable | None = OneCycle,
         transfer_eps: float = 8 / 255,
         transfer_samples: int = 200,
