@@ -16,6 +16,9 @@ from flashover.lightning_modules import Victim
 
 
 def stock_epoch(network: torch.nn.Module, root: str, device: str) -> None:
+    for name, layer in network.named_modules():
+        if isinstance(layer, torch.nn.Dropout):
+            network.set_submodule(name, torch.nn.Dropout(layer.p))
     loader = DataLoader(datasets.MNIST(root, transform=transforms.ToTensor()), batch_size=128, shuffle=True)
     optimizer = torch.optim.AdamW(network.to(device).parameters())
     for images, labels in loader:

@@ -2,9 +2,22 @@
 
 import math
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from flashover.networks.normalised import ImageClassifier
+
+
+class ByteDropout(nn.Dropout):
+    """On a CPU, where drawing is slow, spends one random byte on each unit; so `p` is rounded to 256ths."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        dropped = round(256 * self.p)
+        if not (self.training and x.is_cpu and 0 < dropped < 256):
+            return super().forward(x)
+        words = torch.empty(-(-x.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        kept = words.view(torch.uint8)[: x.numel()].view(x.shape) >= dropped
+        return x * kept.to(x.dtype).mul_(256 / (256 - dropped))
 
 
 class FCNet(ImageClassifier):
@@ -21,7 +34,7 @@ class FCNet(ImageClassifier):
         self.dropout = dropout
         self.layers = nn.Sequential(nn.Flatten())
         for before, after in ((math.prod(input_shape), 512), (512, 256), (256, 128)):
-            self.layers.extend([nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)])
+            self.layers.extend([nn.Linear(before, after), nn.ReLU(), ByteDropout(dropout)])
         self.layers.append(nn.Linear(128, classes))
 
 
@@ -49,8 +62,8 @@ class CNNet(ImageClassifier):
         self.layers = nn.Sequential(
             *(nn.Conv2d(channels, 32, 3), norm(32), nn.ReLU(inplace=True)),
             # Pooling before the ReLU gives the same values for a quarter of the work.
-            *(nn.Conv2d(32, 64, 3), norm(64), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten(), nn.Dropout(dropout / 2)),
-            *(nn.Linear(64 * (height // 2 - 2) * (width // 2 - 2), 128), nn.ReLU(), nn.Dropout(dropout)),
+            *(nn.Conv2d(32, 64, 3), norm(64), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten(), ByteDropout(dropout / 2)),
+            *(nn.Linear(64 * (height // 2 - 2) * (width // 2 - 2), 128), nn.ReLU(), ByteDropout(dropout)),
             nn.Linear(128, classes),
         )
 

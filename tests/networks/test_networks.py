@@ -8,6 +8,7 @@ from flashover.datamodules import MNISTSample
 from flashover.errors import InputError
 from flashover.lightning_modules import Victim
 from flashover.networks import load_network
+from flashover.networks.small import ByteDropout
 from tests.support import same_weights, trainer
 
 
@@ -109,3 +110,10 @@ def test_files_that_are_no_checkpoint_are_refused_by_name(checkpoint, tmp_path):
     }.items():
         with pytest.raises(InputError, match=cause):
             load_network(path)
+
+
+@pytest.mark.parametrize("p", [0.25, 0.3, 0.5])
+def test_dropout_drops_its_share_everywhere_and_keeps_the_mean(p):
+    dropped = ByteDropout(p)(torch.ones(20_000, 8))
+    assert (dropped == 0).float().mean(0).tolist() == pytest.approx([p] * 8, abs=0.015)
+    assert float(dropped.mean()) == pytest.approx(1, abs=0.01)

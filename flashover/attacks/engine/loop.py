@@ -70,10 +70,12 @@ def iterate(
             leaving = (review(live, real) | (live.done | (live.age >= steps))[:, 0]) & real
             if leaving.any():
                 break
-        ended.append(live[leaving])
+        # A graph goes on to write into its tensors, so rows that leave one must be copied.
+        ended.append(live[:count] if not graphed and leaving[:count].all() else live[leaving])
         staying = live[real & ~leaving]
     finished = Rows.join(ended)
-    return finished[finished.place.argsort()]
+    in_order = (finished.place.diff() > 0).all()
+    return finished if in_order else finished[finished.place.argsort()]
 
 
 def _padded_size(count: int, graphed: bool) -> int:

@@ -189,12 +189,12 @@ class PreparedModel:
 
     def _rows_at_once(self, probe: Tensor) -> int:
         """Enough rows to fill a GPU, or as many as keep a CPU's work in its cache."""
-        floats = max(self.anatomy.activations, 4 * probe[0].numel())
+        floats = self.anatomy.activations + 24 * probe[0].numel()  # a step has some two dozen input-sized tensors
         if probe.device.type != "cpu":
             return max(8, min(4096, 2**29 // floats))
         # Freeing one large block makes glibc reuse smaller ones, where it would map fresh pages at every step.
         torch.empty(31 << 20, dtype=torch.uint8)
-        return max(8, min(512, 6_000_000 // floats // 16 * 16))
+        return 8 * max(1, min(64, round(1_600_000 / floats)))
 
     def _tune(self, network: nn.Module) -> None:
         assert self._probe is not None

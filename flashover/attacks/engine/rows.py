@@ -35,4 +35,7 @@ class Rows:
 
     @staticmethod
     def join(parts: Sequence[Rows]) -> Rows:
+        parts = [part for part in parts if len(part)] or parts[:1]
+        if len(parts) == 1:
+            return parts[0][:]
         return Rows(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})

@@ -120,8 +120,8 @@ class Search:
         gradient = None
         if value.requires_grad:
             # Dividing by the logits' scale keeps a GPU's float16 backward pass in range.
-            seed = 256 / rows.scale if x.is_cuda else torch.ones_like(rows.scale)
-            (gradient,) = torch.autograd.grad(value, x, seed.to(value.dtype), allow_unused=True)
+            seed = 256 / rows.scale if x.is_cuda else 1.0
+            (gradient,) = torch.autograd.grad((value * seed).sum(), x, allow_unused=True)
             gradient = gradient / seed if gradient is not None and x.is_cuda else gradient
         gradient = torch.zeros_like(x) if gradient is None else gradient
         length = norms.size(gradient, "l2")
@@ -193,7 +193,8 @@ class Search:
         rows.calls = rows.calls + 1
         rows.margin = self.goal.margin(logits, rows.anchor)
         score = self._score(rows, x, rows.margin)
-        rows.best = torch.where(score < rows.score, x, rows.best)
+        # With weights of 0 and 1 this is an exact choice, and several times quicker than where() on a CPU.
+        rows.best = rows.best.lerp(x, (score < rows.score).to(x.dtype))
         rows.score = torch.minimum(score, rows.score)
 
     def _confirmed_score(self, rows: Rows) -> Tensor:
@@ -212,7 +213,7 @@ class Search:
         if len(claims):
             claimed = live[claims]
             score = self._confirmed_score(claimed)
-            live.score[claims] = score
+            live.score.index_copy_(0, claims, score)
             self._merge(claimed, score)
         return self.solved[live.slot]
 

@@ -19,6 +19,7 @@ from flashover.attacks.searches.annealing import cosine
 _INERTIA, _MOMENTUM = 0.6, 0.3
 # Steps aim this share of their distance past the plane. It doubles with each miss, or a curved boundary is never met.
 _OVERSHOOT = (5e-4, 0.03)
+_SHRINK = 0.6
 _DUAL: dict[Norm, Norm] = {"l2": "l2", "linf": "l1", "l1": "linf"}
 
 
@@ -67,14 +68,16 @@ def walk(
         gradient, shortfall = gradient / length, ((r.needed - margin) / length).nan_to_num(0).clamp(-1e9, 1e9)
         rate = cosine(r.age, steps, *rates).to(gradient.dtype)
         r.overshoot = torch.where(shortfall < 0, r.overshoot / 4, r.overshoot * 2).clamp(*_OVERSHOOT)
-        plane = _plane(space, r, gradient, torch.zeros_like(shortfall) if on_grid else shortfall)
+        shrunk = r.x.lerp(r.clean, _SHRINK * rate) if space.norm == "l2" else r.x
+        free = _free(space, shrunk, gradient)
+        plane = _plane(space, r, gradient, free, torch.zeros_like(shortfall) if on_grid else shortfall)
         r.estimate, r.near = plane.distance + plane.reach, plane.reach.abs() < 0.2 * plane.distance
         if space.norm == "l2":
-            moved = _move_l2(plane, r.x, rate)
+            moved = _move_l2(plane, shrunk, free, rate)
             sideways = moved - r.x
             sideways.addcmul_(dot(sideways, gradient), gradient, value=-1)
             r.heading = sideways.mul_((r.age > 0).to(rate.dtype)).add_(r.heading, alpha=_INERTIA)
-            moved = space.clip(moved.addcmul_((r.age < steps - 1).to(rate.dtype), r.heading, value=_INERTIA))
+            moved = moved.addcmul_(_INERTIA * (r.age < steps - 1).to(rate.dtype), r.heading).clamp_(*space.bounds)
         else:
             r.heading = gradient.lerp(r.heading, _MOMENTUM)
             moved = (_move_linf if space.norm == "linf" else _move_l1)(plane, r.x, r.heading, rate)
@@ -100,28 +103,26 @@ def _free(space: Space, x: Tensor, direction: Tensor) -> Tensor:
     return direction.sign().mul_(nudge).add_(x).clamp_(*space.bounds).sub_(x).abs_().mul_(direction).mul_(1 / nudge)
 
 
-def _plane(space: Space, r: Rows, gradient: Tensor, shortfall: Tensor) -> Plane:
+def _plane(space: Space, r: Rows, gradient: Tensor, free: Tensor, shortfall: Tensor) -> Plane:
     delta = r.x - r.clean
-    slope = size(_free(space, r.x, gradient), _DUAL[space.norm]).clamp_min(1e-6)
+    slope = size(free, _DUAL[space.norm]).clamp_min(1e-6)
     level = dot(gradient, delta) + shortfall
     return Plane(
         space, r.clean, delta, gradient, level, shortfall, r.overshoot, size(delta, space.norm), shortfall / slope
     )
 
 
-def _move_l2(plane: Plane, x: Tensor, rate: Tensor) -> Tensor:
-    space, shrink = plane.space, 0.6 * rate
-    shrunk = x.lerp(plane.clean, shrink)
+def _move_l2(plane: Plane, shrunk: Tensor, free: Tensor, rate: Tensor) -> Tensor:
+    space, length = plane.space, size(free, "l2").clamp_min(TINY)
     overshoot = plane.overshoot * (plane.distance + plane.reach).abs()
-    lacking = plane.shortfall + shrink * (plane.level - plane.shortfall) + overshoot
-    heading = _free(space, shrunk, plane.gradient * lacking.sign())
+    lacking = plane.shortfall + _SHRINK * rate * (plane.level - plane.shortfall) + overshoot
     # A nearly flat gradient puts the plane far away, where it means little.
-    limit = plane.distance.clamp_min(0.5 * space.width) * rate.sqrt() / size(heading, "l2").clamp_min(TINY)
-    first = (lacking / dot(plane.gradient, heading)).nan_to_num(0).clamp_min(0).minimum(limit)
+    limit = plane.distance.clamp_min(0.5 * space.width) * rate.sqrt() / length
+    first = project((lacking / length**2).nan_to_num(0), limit, "linf")
     # The box cuts some of that step; the secant makes up for it.
-    gained = dot(plane.gradient, space.clip(shrunk.addcmul(first, heading)).sub_(shrunk))
-    second = (first * lacking / gained).nan_to_num(0).clamp_min(0).minimum(limit)
-    return space.clip(shrunk.addcmul_(second, heading))
+    gained = dot(plane.gradient, shrunk.addcmul(first, free).clamp_(*space.bounds).sub_(shrunk))
+    second = project((first * lacking / gained).nan_to_num(0), limit, "linf")
+    return shrunk.addcmul_(second, free).clamp_(*space.bounds)
 
 
 def _move_linf(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:

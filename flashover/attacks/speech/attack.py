@@ -170,7 +170,7 @@ class SpeechAttack(Settings):
             logits = model.steer(waveforms, [len(clip.clean_logits) for clip in live])
             opening = (r.score.isinf() & (r.age < self.ctc_steps))[:, 0].tolist()
             losses = [self._loss(*each) for each in zip(live, logits, opening, strict=True)]
-            (gradient,) = torch.autograd.grad(losses, x)
+            (gradient,) = torch.autograd.grad(torch.stack(losses).sum(), x)
             claims = [clip.goal.holds(found.detach()) for clip, found in zip(live, logits, strict=True)]
             wins = [
                 claim and clip.goal.holds(model.judge(w.detach()))
