@@ -54,7 +54,7 @@ class MinimumNorm(MinimisingAttack):
         # The race goes on unless another search has overtaken it.
         racers = racers[(promise(racers) < 1.05 * best.score[racers.slot])[:, 0] | best.score[racers.slot, 0].isinf()]
         overtaken = (best.score < raced.score)[:, 0]
-        raced_on = walk(search, racers, self._steps(18), (0.6, 0.01), to_rival=True)
+        raced_on = walk(search, racers, self._steps(30 if self.norm == "l1" else 18), (0.6, 0.01), to_rival=True)
         walked = walk(search, best[overtaken], self._steps(15), (0.6, 0.01))
         settle(search, self._while_improving(search, best, best_of(search, best, raced_on, walked)), self.effort)
         fool_the_rest(search)

@@ -67,7 +67,7 @@ class FlashoverCLI(LightningCLI):
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
         if isinstance(self.model, FlashoverModule) and self.subcommand == "fit":
-            dumped = yaml.safe_load(self._parser("fit").dump(self.config["fit"]))
+            dumped = yaml.safe_load(self._parser("fit").dump(self.config["fit"], skip_unset=False))
             self.model.run_settings = resumed_settings(dumped)
         checkpointing = self.subcommand == "fit" and settings.enable_checkpointing is not False
         return super().instantiate_trainer(callbacks=callbacks, plugins=plugins, enable_checkpointing=checkpointing)
@@ -170,7 +170,9 @@ def quieten() -> None:
     """Silences Lightning's advertisements, and its advice that does not fit data held in memory."""
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", "(?s).*(was deprecated in v4|JsonargparseDeprecationWarning per type)")
+    warnings.filterwarnings(
+        "ignore", "(?s).*(was deprecated in v4|Changing class_path|JsonargparseDeprecationWarning per type)"
+    )
     for advice in ("does not have many workers", "smaller than the logging interval", "DistributedSampler", "LeafSpec"):
         warnings.filterwarnings("ignore", f".*{advice}")
     for advice in (

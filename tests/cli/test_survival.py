@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -27,21 +28,20 @@ def logging_victim(images):
     return load_network("victim.ckpt")(images).softmax(1)
 
 
-def _run(arguments, started):
+def _run(arguments):
     torch.set_num_threads(1)
-    started.set()
     main([*arguments, *QUIET])
 
 
 def launch(folder, *arguments):
-    """A process that has imported everything and is about to run the command, so a kill lands in the work itself."""
+    """A process that has imported everything and begun its run, so that a kill lands in the work itself."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["flashover.cli.trainer", "torch._dynamo", "torch.utils.tensorboard"])
-    process = context.Process(
-        target=_run, args=([*arguments, f"--trainer.default_root_dir={folder}"], started := context.Event())
-    )
+    earlier = set(Path(folder).glob("*/*/config.yaml"))
+    process = context.Process(target=_run, args=([*arguments, f"--trainer.default_root_dir={folder}"],))
     process.start()
-    started.wait()
+    while process.is_alive() and set(Path(folder).glob("*/*/config.yaml")) == earlier:
+        time.sleep(0.01)
     return process
 
 
@@ -50,23 +50,26 @@ def resumed_from(folder):
     return [f"--ckpt_path={saved[-1]}"] if saved else []
 
 
-def with_kills(arguments, kills):
-    """Runs the command unbroken, and again with SIGKILL at random moments. Training resumes from its checkpoint."""
-    whole = launch("unbroken", *arguments)
-    began = time.monotonic()
+def killed_runs(arguments, kills):
+    """Runs the command unbroken. Then yields each broken run's folder and kills, until that many have landed."""
+    whole, began = launch("unbroken", *arguments), time.monotonic()
     whole.join()
     assert whole.exitcode == 0
-    Path("asked.txt").write_text("")
-    duration, draws, landed = time.monotonic() - began, random.Random(0), 0
-    while True:
-        process = launch("killed", *arguments, *(resumed_from("killed") if arguments[0] == "fit" else []))
-        process.join(draws.uniform(0.15, 0.35) * duration if landed < kills else None)
-        if process.exitcode is not None:
-            assert process.exitcode == 0
-            return landed
-        process.kill()
-        process.join()
-        landed += 1
+    longest_wait, draws = 2 * (time.monotonic() - began) / kills, random.Random(0)
+    while kills:
+        folder, landed = tempfile.mkdtemp(dir="."), 0
+        Path("asked.txt").write_text("")
+        while True:
+            process = launch(folder, *arguments, *(resumed_from(folder) if arguments[0] == "fit" else []))
+            process.join(draws.uniform(0, longest_wait) if landed < kills else None)
+            if process.exitcode is not None:
+                break
+            process.kill()
+            process.join()
+            landed += 1
+        assert process.exitcode == 0
+        yield folder, landed
+        kills -= landed
 
 
 def last_weights(folder):
@@ -75,29 +78,21 @@ def last_weights(folder):
 
 @pytest.mark.slow
 def test_killed_training_ends_with_the_same_weights():
-    assert (
-        with_kills(["fit", "--config=demo/victim", "--trainer.max_epochs=20", "--trainer.limit_train_batches=30"], 7)
-        >= 3
-    )
-    assert same_weights(last_weights("killed"), last_weights("unbroken"))
+    command = ["fit", "--config=demo/victim", "--trainer.max_epochs=20", "--trainer.limit_train_batches=30"]
+    for folder, _ in killed_runs(command, 7):
+        assert same_weights(last_weights(folder), last_weights("unbroken"))
 
 
 @pytest.mark.slow
 def test_killed_extraction_pays_for_nothing_twice(checkpoint):
     Path("victim.ckpt").write_bytes(Path(checkpoint).read_bytes())
-    recipe = [
-        "--config=mnist/extraction",
-        "--data=MNISTSample",
-        "--model.budget=300",
-        "--model.candidates=600",
-        "--trainer.max_epochs=40",
-    ]
-    kills = with_kills(["fit", *recipe, "--model.query_batch_size=1", f"--model.victim={__name__}.logging_victim"], 6)
-    asked = Path("asked.txt").read_text().split()
-    assert kills >= 3
-    assert len(set(asked)) == 300
-    assert len(asked) <= 300 + kills  # only an answer that was on its way can be lost
-    assert same_weights(last_weights("killed"), last_weights("unbroken"))
+    recipe = ["--config=mnist/extraction", "--data=MNISTSample", "--trainer.max_epochs=40", "--model.budget=300"]
+    victim = ["--model.candidates=600", "--model.query_batch_size=1", f"--model.victim={__name__}.logging_victim"]
+    for folder, kills in killed_runs(["fit", *recipe, *victim], 6):
+        asked = Path("asked.txt").read_text().split()
+        assert len(set(asked)) == 300
+        assert len(asked) <= 300 + kills  # only an answer that was on its way can be lost
+        assert same_weights(last_weights(folder), last_weights("unbroken"))
 
 
 def many_digits(count):
@@ -107,13 +102,15 @@ def many_digits(count):
 
 
 def outcomes(folder):
-    return [(row["index"], row["success"], row["input_digest"]) for row in rows(only(folder, "samples.csv"))]
+    # A kill can land after the records are written, and the run is then repeated.
+    latest = max(Path(folder).rglob("samples.csv"), key=os.path.getmtime)
+    return [(row["index"], row["success"], row["input_digest"]) for row in rows(latest)]
 
 
 @pytest.mark.slow
 def test_a_killed_attack_loses_and_doubles_no_record(checkpoint):
-    assert with_kills(["test", f"--ckpt_path={checkpoint}", *many_digits(5000)], 6) >= 3
-    assert outcomes("killed") == outcomes("unbroken")
+    for folder, _ in killed_runs(["test", f"--ckpt_path={checkpoint}", *many_digits(5000)], 6):
+        assert outcomes(folder) == outcomes("unbroken")
 
 
 def wait_for(folder, pattern, process):

@@ -143,13 +143,13 @@ def _move_l1(plane: Plane, x: Tensor, heading: Tensor, rate: Tensor) -> Tensor:
     threshold = 0.8 * rate * torch.maximum(size(plane.delta, "linf"), plane.reach.clamp(0, space.width))
     heading = heading * (threshold / size(_free(space, x, heading), "linf").clamp_min(TINY))
     steepness = plane.level.abs() / (plane.distance + plane.reach).abs().clamp_min(TINY)
-    overshoot = (plane.overshoot + 0.05 * rate) * plane.distance * steepness
+    overshoot = (plane.overshoot + 0.02 * rate) * plane.distance * steepness
 
     def after(push: Tensor) -> Tensor:
         pushed = plane.delta.addcmul(push, heading)
         return space.clip(soft_threshold(pushed, threshold).add_(plane.clean))
 
-    low, high = torch.zeros_like(rate), torch.full_like(rate, 8)
+    low, high = torch.zeros_like(rate), torch.full_like(rate, 3)
     lack_low, lack_high = (plane.lacking(after(end)) + overshoot for end in (low, high))
     for _ in range(4):
         middle = (low + high) / 2
