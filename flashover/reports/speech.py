@@ -83,7 +83,13 @@ def spectrograms(examples: Sequence[tuple[Record, Tensor, Tensor]], rate: int) -
         ):
             extent, loudest = (0, len(clean) / rate, 0, rate / 2000), float(power.max())
             axes.imshow(
-                image, origin="lower", aspect="auto", extent=extent, vmin=loudest - 90, vmax=loudest, cmap="magma"
+                image.numpy(),
+                origin="lower",
+                aspect="auto",
+                extent=extent,
+                vmin=loudest - 90,
+                vmax=loudest,
+                cmap="magma",
             )
             axes.set_title(literal(str(title)[:44]), size=9)
         row[0].set_ylabel("kHz")
