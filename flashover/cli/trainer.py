@@ -25,7 +25,7 @@ from flashover.errors import require
 from flashover.lightning_modules.base import FlashoverModule
 from flashover.networks.descriptions import trusting
 from flashover.reports.tables import summary_table
-from flashover.runs.outputs import log_folder
+from flashover.runs.outputs import log_folder, part_ways
 
 _NO_DATA = "There are no data. Name them, as in `--data MNIST`, or use a recipe."
 _SHARED_ATTACK_OPTIONS = ("max_samples", "target", "export_png")
@@ -104,6 +104,7 @@ class FlashoverCLI(LightningCLI):
             arguments["verbose"] = False
         getattr(self.trainer, subcommand)(**arguments, weights_only=True)
         self._print_results()
+        part_ways()
 
     def test_after_fit(self) -> None:
         with trusting(self._get(self.config, "trust") or ()):

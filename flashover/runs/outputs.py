@@ -1,6 +1,7 @@
 """Where a run's results go, and how its ranks share them."""
 
 import atexit
+import gc
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -39,6 +40,15 @@ def patient_group(trainer: Trainer) -> Any:
         # A group that outlives Lightning's own clean-up can abort the process as Python shuts down.
         atexit.register(_groups.clear)
     return _groups[world]
+
+
+def part_ways() -> None:
+    """Ends the process groups while every rank, and the interpreter that their threads call into, is still there."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        _groups.clear()
+        torch.distributed.destroy_process_group()
+        gc.collect()
 
 
 def gathered(items: list[Any], trainer: Trainer) -> list[Any]:

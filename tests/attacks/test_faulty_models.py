@@ -94,7 +94,8 @@ def test_a_search_that_is_still_improving_goes_on(monkeypatch):
     result = MinimumNorm()(rugged, inputs)
     assert "still improving" in result.notes[0]
     monkeypatch.setattr(MinimumNorm, "_while_improving", lambda self, search, before, best: best)
-    assert result.distance.mean() < 0.99 * MinimumNorm()(rugged, inputs).distance.mean()
+    ratio = result.distance / MinimumNorm()(rugged, inputs).distance
+    assert (ratio < 0.99).sum() > (ratio > 1.01).sum()
 
 
 def test_examples_against_a_random_model_fool_its_mean(model, few):
