@@ -1,17 +1,7 @@
 """Audit beside standard AutoAttack, in L∞ at each model's usual budget."""
 
-from functools import partial
-
-from pyautoattack import AutoAttack
-from torch import Tensor, nn
-
-from benchmarks import harness
+from benchmarks import harness, peers
 from flashover.attacks import Audit
-
-
-def with_autoattack(model: nn.Module, inputs: Tensor, labels: Tensor, eps: float, norm: str) -> Tensor:
-    attack = AutoAttack(model, device=inputs.device, eps=eps, norm=norm.capitalize(), seed=0, version="standard")
-    return attack.run_standard_evaluation(inputs, labels)[0]
 
 
 def main() -> None:
@@ -29,7 +19,7 @@ def main() -> None:
         eps = options.eps or (0.3 if case.name.startswith("mnist") else 2 / 255)
         runs = [harness.run_ours(Audit(eps, options.norm), case)]
         if not options.alone:
-            runs.append(harness.run_peer(partial(with_autoattack, eps=eps, norm=options.norm), case, options.norm))
+            runs.append(harness.run_peer(peers.autoattack(eps, options.norm)["AutoAttack"], case, options.norm))
         cells = [c for r in runs for c in (int(r.distances.isinf().sum()), round(r.calls), f"{r.seconds:.2f}")]
         if not options.alone:
             speedups.append(runs[1].seconds / runs[0].seconds)

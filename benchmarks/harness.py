@@ -6,9 +6,7 @@ import json
 import math
 import platform
 import statistics
-import sys
 import time
-import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +17,6 @@ from torch import Tensor, nn
 
 from flashover.datamodules import CIFAR10, MNIST
 from flashover.networks import load_network
-
-# adv-lib imports visdom for plots that are never drawn here.
-sys.modules.setdefault("visdom", types.ModuleType("visdom"))
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 ORDER = {"l2": 2, "linf": math.inf, "l1": 1}
@@ -103,20 +98,36 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
-def run_ours(attack: Any, case: Case) -> Run:
+Clock = Callable[[Callable[[], Any]], tuple[Any, float]]
+
+
+def run_ours(attack: Any, case: Case, clock: Clock = timed) -> Run:
     """Set-up is included: each call prepares the model anew."""
-    result, seconds = timed(lambda: attack(case.model, case.inputs, case.labels))
+    result, seconds = clock(lambda: attack(case.model, case.inputs, case.labels))
     return Run(result.distance, float(result.queries.float().mean()), seconds)
 
 
-def run_peer(attack: Callable[[nn.Module, Tensor, Tensor], Tensor], case: Case, norm: str) -> Run:
-    """A peer's example counts if the model misclassifies it at all, which is less than the referee asks."""
+def run_peer(
+    attack: Callable[[nn.Module, Tensor, Tensor], Tensor], case: Case, norm: str, size: int = 10**6, clock: Clock = timed
+) -> Run:
+    """The attack in batches of `size`, and the one pass over its examples without which there is no figure.
+
+    An example counts if the model misclassifies it at all, which is less than the referee asks.
+    """
     calls: list[int] = []
+
+    def distances(inputs: Tensor, labels: Tensor) -> Tensor:
+        adversarial = attack(case.model, inputs, labels).detach()
+        fooled = case.model(adversarial).argmax(1) != labels
+        return (adversarial - inputs).flatten(1).norm(ORDER[norm], dim=1).where(fooled, torch.inf)
+
+    def whole() -> Tensor:
+        calls.clear()
+        return torch.cat(list(map(distances, case.inputs.split(size), case.labels.split(size))))
+
     with case.model.register_forward_pre_hook(lambda _, given: calls.append(len(given[0]))):
-        adversarial, seconds = timed(lambda: attack(case.model, case.inputs, case.labels).detach())
-    distances = (adversarial - case.inputs).flatten(1).norm(ORDER[norm], dim=1)
-    fooled = case.model(adversarial).argmax(1) != case.labels
-    return Run(distances.where(fooled, torch.inf), sum(calls) / len(fooled), seconds)
+        found, seconds = clock(whole)
+    return Run(found, sum(calls) / len(found), seconds)
 
 
 def header(*columns: str) -> None:

@@ -2,35 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from torch import Tensor
 
-from benchmarks import harness
+from benchmarks import harness, peers
 from flashover.attacks import MinimumNorm
-
-
-def peers(setting: str, steps: int = 1000) -> dict[str, Callable[..., Tensor]]:
-    from adv_lib.attacks import alma, ddn, fmn, pdgd, pdpgd
-
-    if setting == "8-bit":
-        return {"DDN": partial(ddn, steps=steps, levels=256)}
-    order = harness.ORDER[setting]
-    # FMN's paper takes larger steps in L∞.
-    found = {"FMN": partial(fmn, norm=order, steps=steps, **{"α_init": 10 if setting == "linf" else 1})}
-    if setting != "l2":
-        return found | {"PDPGD": partial(pdpgd, norm=order, num_steps=steps)}
-    others = {"PDGD": partial(pdgd, num_steps=steps), "ALMA": partial(alma, num_steps=steps)}
-    return found | others | {"DDN": partial(ddn, steps=steps, levels=None)}
 
 
 def plot_against_time(case: harness.Case, path: Path) -> None:
     runs = {"MinimumNorm": [harness.run_ours(MinimumNorm(effort=effort), case) for effort in (0.25, 0.5, 1, 2, 4, 8)]}
-    for name in peers("l2"):
-        runs[name] = [harness.run_peer(peers("l2", steps)[name], case, "l2") for steps in (30, 100, 300, 1000)]
+    for name in peers.minimum_norm("l2", 1):
+        runs[name] = [harness.run_peer(peers.minimum_norm("l2", steps)[name], case, "l2") for steps in (30, 100, 300, 1000)]
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, series in runs.items():
@@ -62,7 +45,7 @@ def main() -> None:
         for setting in options.settings.split(","):
             norm, levels = ("l2", 256) if setting == "8-bit" else (setting, None)
             run = harness.run_ours(MinimumNorm(norm, levels=levels), case)
-            rivals = {name: harness.run_peer(peer, case, norm) for name, peer in peers(setting).items()}
+            rivals = {name: harness.run_peer(peer, case, norm) for name, peer in peers.minimum_norm(setting, 1000).items()}
             # A peer's failures count at our distance, which flatters it.
             means = {
                 n: float(r.distances.where(r.distances < math.inf, run.distances).mean()) for n, r in rivals.items()

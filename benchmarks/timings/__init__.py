@@ -1,0 +1,1 @@
+"""The parts of `python -m benchmarks`. Each has a `run(bench)` that prints one table."""
