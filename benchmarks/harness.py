@@ -108,7 +108,11 @@ def run_ours(attack: Any, case: Case, clock: Clock = timed) -> Run:
 
 
 def run_peer(
-    attack: Callable[[nn.Module, Tensor, Tensor], Tensor], case: Case, norm: str, size: int = 10**6, clock: Clock = timed
+    attack: Callable[[nn.Module, Tensor, Tensor], Tensor],
+    case: Case,
+    norm: str,
+    size: int = 10**6,
+    clock: Clock = timed,
 ) -> Run:
     """The attack in batches of `size`, and the one pass over its examples without which there is no figure.
 

@@ -13,7 +13,9 @@ from flashover.attacks import MinimumNorm
 def plot_against_time(case: harness.Case, path: Path) -> None:
     runs = {"MinimumNorm": [harness.run_ours(MinimumNorm(effort=effort), case) for effort in (0.25, 0.5, 1, 2, 4, 8)]}
     for name in peers.minimum_norm("l2", 1):
-        runs[name] = [harness.run_peer(peers.minimum_norm("l2", steps)[name], case, "l2") for steps in (30, 100, 300, 1000)]
+        runs[name] = [
+            harness.run_peer(peers.minimum_norm("l2", steps)[name], case, "l2") for steps in (30, 100, 300, 1000)
+        ]
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, series in runs.items():
@@ -45,7 +47,9 @@ def main() -> None:
         for setting in options.settings.split(","):
             norm, levels = ("l2", 256) if setting == "8-bit" else (setting, None)
             run = harness.run_ours(MinimumNorm(norm, levels=levels), case)
-            rivals = {name: harness.run_peer(peer, case, norm) for name, peer in peers.minimum_norm(setting, 1000).items()}
+            rivals = {
+                name: harness.run_peer(peer, case, norm) for name, peer in peers.minimum_norm(setting, 1000).items()
+            }
             # A peer's failures count at our distance, which flatters it.
             means = {
                 n: float(r.distances.where(r.distances < math.inf, run.distances).mean()) for n, r in rivals.items()

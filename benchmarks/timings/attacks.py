@@ -122,13 +122,22 @@ def time_one(entry: Entry, work: Workload, count: int) -> None:
     if not bench.python_only:
         stored, described = str(work.stored(case)), json.dumps([attack.identity()])
         callback = through_callback(attack, work, stored)
-        cli = bench.cli_seconds("test", *work.options, "--data=Arrays", f"--data.root={stored}", f"--attacks={described}")
+        cli = bench.cli_seconds(
+            "test", *work.options, "--data=Arrays", f"--data.root={stored}", f"--attacks={described}"
+        )
     floor = run.calls * count * call_seconds(case, gradient=not isinstance(attack, Square))
     cells = [type(attack).__name__, count, *map(shown, (run.seconds, callback, cli, floor)), ours, "", "", "", ""]
     if rivals := list(peer_runs(entry, case, ours)):
         # The fastest of those that are as strong or, if none is, the strongest.
-        name, rival, _ = min(rivals, key=lambda r: (-math.inf if r[2] else strength(r[1].distances, budgeted), r[1].seconds))
-        cells[-4:] = name, strength(rival.distances, budgeted), shown(rival.seconds), f"{rival.seconds / run.seconds:.1f}×"
+        name, rival, _ = min(
+            rivals, key=lambda r: (-math.inf if r[2] else strength(r[1].distances, budgeted), r[1].seconds)
+        )
+        cells[-4:] = (
+            name,
+            strength(rival.distances, budgeted),
+            shown(rival.seconds),
+            f"{rival.seconds / run.seconds:.1f}×",
+        )
     harness.row(*cells)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from flashover.attacks.engine import checks, goal, randomness, referee
 from flashover.attacks.engine.goal import Goal
 from flashover.attacks.engine.isolation import Model, isolated
+from flashover.attacks.engine.loop import group_size
 from flashover.attacks.engine.norms import BudgetNorm
 from flashover.attacks.engine.prepared import PreparedModel
 from flashover.attacks.engine.rows import Rows
@@ -111,15 +112,8 @@ class Attack(Settings, ABC):
         checks.check_inputs(inputs, self.bounds)
         prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
         with isolated(prepared.model, inputs.device, self.seed):
-            inputs = inputs.detach().clone(memory_format=torch.contiguous_format)
-            while True:
-                try:
-                    samples = self._samples(prepared, inputs, labels, targets, indices)
-                    return self._result(algorithm, prepared, inputs.shape, samples, Goal(targets is not None))
-                except torch.OutOfMemoryError:
-                    if prepared.capacity == 1:
-                        raise
-                    prepared.capacity = max(1, min(prepared.capacity, 4 * len(inputs)) // 2)
+            samples = self._samples(prepared, inputs.detach().contiguous(), labels, targets, indices)
+            return self._result(algorithm, prepared, inputs.shape, samples, Goal(targets is not None))
 
     def _samples(
         self,
@@ -129,8 +123,7 @@ class Attack(Settings, ABC):
         targets: Tensor | None,
         indices: Tensor | None,
     ) -> Rows:
-        model.examine(inputs)
-        logits = model.logits(inputs)
+        logits = model.examined_logits(inputs)
         checks.check_logits(logits)
         label = checks.checked_classes(logits.argmax(1) if labels is None else labels, logits, "labels")
         margin = model.required_margin(inputs, logits)
@@ -140,7 +133,6 @@ class Attack(Settings, ABC):
             label=label,
             anchor=label if targets is None else checks.checked_classes(targets, logits, "targets"),
             verdict_margin=self.extra_margin + margin,
-            needed=self.extra_margin + referee.SAFETY * margin,
             scale=goal.spread(logits).clamp_min(1e3 * margin),
             key=self._keys(inputs, indices),
             position=torch.arange(len(inputs), device=inputs.device),
@@ -155,26 +147,27 @@ class Attack(Settings, ABC):
         self, algorithm: Callable[[Search], None], model: PreparedModel, shape: torch.Size, samples: Rows, aim: Goal
     ) -> AttackResult:
         clean_prediction = samples.clean_logits.argmax(1)
-        adversarial, prediction = samples.clean.clone(), clean_prediction.clone()
         success = aim.met_by(clean_prediction, samples.anchor[:, 0])
+        adversarial, prediction = samples.clean.clone(), clean_prediction.clone()
+        distance = samples.full(torch.inf)[:, 0].masked_fill_(success, 0)
         queries, notes = torch.ones_like(prediction), list(model.notes)
-        todo = (~success).nonzero()[:, 0]
-        for attempt in range(2):
-            if not len(todo):
-                break
+
+        def attempt(todo: Tensor, on: PreparedModel, lead: float) -> Tensor:
+            """Searches for these samples, and returns those on which the referee overruled the search."""
             rows = samples[todo]
-            if attempt:
-                # The referee overruled the search on these: go again on the user's own model, and aim further.
-                model, rows.needed = model.plain(), 3 * rows.needed - 2 * self.extra_margin
-            search = Search(model, rows, shape[1:], self.space, aim)
-            algorithm(search)
+            rows.needed = self.extra_margin + lead * (rows.verdict_margin - self.extra_margin)
+            algorithm(search := Search(on, rows, shape[1:], self.space, aim))
             verdict = referee.judge(search)
-            won = todo[verdict.success]
-            success[won], adversarial[won] = True, search.best[verdict.success]
-            prediction[todo] = verdict.prediction
+            won, examples = todo[verdict.success], search.best[verdict.success]
+            success[won], adversarial[won], prediction[todo] = True, examples, verdict.prediction
+            distance[won] = self.space.distance(examples, samples.clean[won])[:, 0]
             queries[todo] += search.calls[:, 0].long()
-            notes += search.notes
-            todo = todo[search.solved & ~verdict.success]
+            notes.extend(search.notes)
+            return todo[search.solved & ~verdict.success]
+
+        for group in (~success).nonzero()[:, 0].split(group_size(success.device, shape[1:].numel())):
+            if len(group) and len(overruled := attempt(group, model, referee.SAFETY)):
+                attempt(overruled, model.plain(), 3 * referee.SAFETY)
         if self.space.eps is None and not success.all():
             notes.append(
                 "Some samples were never fooled. With no budget, that is the attack's failure, not robustness."
@@ -182,7 +175,7 @@ class Attack(Settings, ABC):
         return AttackResult(
             adversarial=adversarial.view(shape),
             success=success,
-            distance=self.space.distance(adversarial, samples.clean)[:, 0].where(success, torch.inf),
+            distance=distance,
             queries=queries * model.draws,
             labels=samples.label[:, 0],
             clean_prediction=clean_prediction,

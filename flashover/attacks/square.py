@@ -22,4 +22,6 @@ class Square(BudgetAttack):
     positive = ("queries", "first_share")
 
     def search(self, search: Search) -> None:
-        square_search(search, search.rows(), self.queries, self.first_share)
+        # In L2, squares that shrink as fast as a short run would have them break fewer samples.
+        horizon = self.queries if self.norm == "linf" else 5000
+        square_search(search, search.rows(), self.queries, self.first_share, horizon=horizon)

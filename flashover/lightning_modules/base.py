@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from flashover import __version__
-from flashover.attacks.engine.tuning import native_bfloat16
+from flashover.attacks.engine.precision import mixed, native_bfloat16
 from flashover.networks import checkpoints
 from flashover.networks.descriptions import build, class_path, describe, from_known_library
 from flashover.runs.outputs import datamodule, log_shared
@@ -105,7 +105,7 @@ class FlashoverModule(LightningModule):
     def training_precision(self) -> AbstractContextManager[Any]:
         """bfloat16 where the hardware has it, unless the Trainer has been given a precision."""
         if self.mixed_precision and self.trainer.precision == "32-true" and native_bfloat16(self.device):
-            return torch.autocast(self.device.type, torch.bfloat16)
+            return mixed(self.device.type, torch.bfloat16)
         return nullcontext()
 
     def log_training(self, **values: Tensor) -> None:

@@ -19,8 +19,9 @@ def check_inputs(inputs: Tensor, bounds: tuple[float, float]) -> None:
         inputs.dtype in (torch.float32, torch.float64),
         f"Inputs are {inputs.dtype}, which is too coarse to hold a perturbation. Use float32; mixed precision is fine.",
     )
-    check_finite(inputs)
-    if (inputs.clamp(*bounds) != inputs).any():
+    extremes = torch.stack(inputs.detach().aminmax())
+    if not torch.equal(extremes.clamp(*bounds), extremes):
+        check_finite(inputs)
         raise InputError(
             f"Inputs range from {inputs.min():.4g} to {inputs.max():.4g}, outside the bounds {bounds}. If they are "
             "normalised, move the normalisation into the network (flashover.networks.Normalised); else set `bounds`."

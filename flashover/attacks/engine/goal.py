@@ -29,7 +29,7 @@ class Goal:
 
     def margin(self, logits: Tensor, anchor: Tensor) -> Tensor:
         """Positive where the goal is met, by that many logits."""
-        return self._signed(others(logits, anchor).amax(1, keepdim=True) - logits.gather(1, anchor))
+        return self._signed(others(logits, anchor).max(1, keepdim=True).values - logits.gather(1, anchor))
 
     def log_odds(self, logits: Tensor, anchor: Tensor) -> Tensor:
         """A monotone function of the cross-entropy, so with the same gradient direction, that never saturates."""

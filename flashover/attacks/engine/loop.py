@@ -1,12 +1,15 @@
 """Stepping rows until each one finishes, with waiting rows taking the places of those that leave."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from flashover.attacks.engine.graphs import GraphedStep, Step
 from flashover.attacks.engine.rows import Rows
+
+T = TypeVar("T")
 
 # A capture costs about four eager steps.
 _GRAPH_FROM_STEPS = 10
@@ -56,10 +59,12 @@ def iterate(
     waiting.place = torch.arange(len(rows), device=device)
     waiting.age = torch.zeros(len(rows), 1, dtype=torch.long, device=device)
     waiting.done = torch.zeros(len(rows), 1, dtype=torch.bool, device=device)
-    staying, ended = waiting[:0], []
-    while len(staying) or len(waiting):
-        room = capacity - len(staying)
-        live, waiting = Rows.join([staying, waiting[:room]]), waiting[room:]
+    staying: list[Rows] = []
+    ended, admitted = [], 0
+    while staying or admitted < len(waiting):
+        room = capacity - sum(map(len, staying))
+        arriving = [waiting[admitted : admitted + room]] if admitted < len(waiting) else []
+        live, admitted = Rows.join(staying + arriving), admitted + room
         count = len(live)
         padded = min(capacity, _padded_size(count, graphed)) if steps > interval else count
         if padded > count:
@@ -70,12 +75,30 @@ def iterate(
             leaving = (review(live, real) | (live.done | (live.age >= steps))[:, 0]) & real
             if leaving.any():
                 break
+        left = leaving.nonzero()[:, 0]
         # A graph goes on to write into its tensors, so rows that leave one must be copied.
-        ended.append(live[:count] if not graphed and leaving[:count].all() else live[leaving])
-        staying = live[real & ~leaving]
+        ended.append(live[:count] if len(left) == count and not graphed else live[left])
+        staying = [live[real & ~leaving]] if len(left) < count else []
     finished = Rows.join(ended)
-    in_order = (finished.place.diff() > 0).all()
+    in_order = len(ended) == 1 or (finished.place.diff() > 0).all()
     return finished if in_order else finished[finished.place.argsort()]
+
+
+def within_memory(work: Callable[[int], T], capacity: int, rows: int) -> T:
+    """What `work(capacity)` gives, with the capacity halved for as long as its `rows` run out of memory."""
+    while True:
+        try:
+            return work(capacity)
+        except torch.OutOfMemoryError:
+            if min(capacity, rows) == 1:
+                raise
+            capacity = min(capacity, rows) // 2
+
+
+def group_size(device: torch.device, values: int) -> int:
+    """How many samples of that many values to search together: enough to fill the device, in bounded memory."""
+    samples, total = (512, 2**22) if device.type == "cpu" else (2048, 2**25)
+    return max(1, min(samples, total // values))
 
 
 def _padded_size(count: int, graphed: bool) -> int:

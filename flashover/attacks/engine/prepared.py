@@ -1,27 +1,28 @@
 """A user's model, examined once and made ready for any number of attacks."""
 
 import copy
-import logging
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashover.attacks.engine import checks, goal, randomness, tuning
+from flashover.attacks.engine import checks, goal, loop, tuning
+from flashover.attacks.engine.agreement import Agreement, Network
 from flashover.attacks.engine.isolation import Model, isolated
 from flashover.attacks.engine.readout import Readout, Unmasking, are_probabilities
 from flashover.errors import require
 from flashover.networks.outputs import logits_in
 
-Network = Callable[[Tensor], Tensor]
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 SEARCH_DRAWS, JUDGE_DRAWS = 8, 32
 _PROBE_SAMPLES = 4
-# Copying and checking a network costs about as much as this many passes of one sample.
-_TUNE_AFTER_PASSES = 200
+# Above this many multiplications a sample, a pass costs more than the host's work round it.
+_LARGE_MODEL = 5e6
+# Copying and checking a small or a large network is repaid by about this many passes of one sample.
+_TUNE_AFTER_PASSES = {False: 200, True: 20}
 # Compile once the work done would have paid for it several times; counted, not timed, so that runs repeat.
 _COMPILE_AFTER_MULTIPLICATIONS = {"cuda": 1e15, "cpu": 1e14}
 
@@ -74,44 +75,56 @@ class PreparedModel:
         plain.fast, plain.exact, plain.coarse = False, self.judge, self.judge
         return plain
 
+    @property
+    def large(self) -> bool:
+        return self.anatomy.multiplications > _LARGE_MODEL
+
     def examine(self, inputs: Tensor) -> None:
         """Finds the model's size and faults, the first time that inputs of this kind are seen."""
-        if self._probe is not None and self._probe.shape[1:] == inputs.shape[1:]:
-            return
-        probe = inputs[:_PROBE_SAMPLES]
-        random_state = torch.get_rng_state()
-        scores = self._first_pass(probe)
-        self.readout = Readout(probabilities=are_probabilities(scores), rounds=self._rounds(probe))
-        self.judge = self.exact = self.coarse = once = self._read(self.model)
-        self.capacity = self._rows_at_once(probe)
+        if not self._knows(inputs):
+            self.examined_logits(inputs[:_PROBE_SAMPLES])
+
+    def examined_logits(self, inputs: Tensor) -> Tensor:
+        """The judge's logits. The first time, comparing them with a pass over two inputs examines the model."""
+        if self._knows(inputs):
+            return self.logits(inputs)
+        random_state, probe = torch.get_rng_state(), inputs[:_PROBE_SAMPLES].clone()
+        first = self._first_pass(probe[:2])
+        self.judge = self.exact = self.coarse = self._read(self.model)
+        self.capacity, self.random = self._rows_at_once(probe), False
         self.notes, self._probe, self._tuned = [], probe, False
-        with torch.no_grad():
-            logits = once(probe.clone())
-            self.random = not torch.equal(random_state, torch.get_rng_state()) or _differ(logits, once(probe.clone()))
-            if self.random:
-                self.judge = self.exact = partial(_averaged, once, JUDGE_DRAWS)
-                self.coarse = partial(_averaged, once, SEARCH_DRAWS)
-                self.capacity = max(1, self.capacity // SEARCH_DRAWS)
-                self.notes.append(f"The model is random, so it was judged by its mean over {JUDGE_DRAWS} draws.")
-            elif len(probe) > 2 and _differ(logits[:2], once(probe[:2].clone()), slack=100):
-                self.capacity = 1
-                self.notes.append("The model's answer depends on the rest of its batch, so each sample ran alone.")
+        logits, drew = self.logits(inputs), not torch.equal(random_state, torch.get_rng_state())
+        if (drew or _differ(first, logits[:2])) and self._remedy_unsteadiness(probe, drew):
+            logits = self.logits(inputs)
         if self.readout.probabilities:
             self.notes.append("The model returns probabilities, so their logarithms were attacked.")
         if self.readout.rounds:
             self.notes.append("The model rounds, which zeroes its gradients, so they were passed straight through.")
+        return logits
 
     def logits(self, inputs: Tensor, network: Network | None = None) -> Tensor:
         """The judge's logits, or another network's, for any number of inputs."""
-        with torch.no_grad():
+
+        def in_parts() -> Tensor:
             # A model may write into its input.
             return torch.cat([(network or self.judge)(part.clone()) for part in inputs.split(self.capacity)])
+
+        with torch.no_grad():
+            return self.within_memory(in_parts, len(inputs))
+
+    def within_memory(self, work: Callable[[], T], rows: int) -> T:
+        """What `work` gives, with `capacity` lowered for good if its `rows` run out of memory."""
+
+        def at(capacity: int) -> T:
+            self.capacity = capacity
+            return work()
+
+        return loop.within_memory(at, self.capacity, rows)
 
     def clean_logits(self, inputs: Tensor, seed: int = 0) -> Tensor:
         """The judge's logits, for a caller outside an attack."""
         with isolated(self.model, inputs.device, seed):
-            self.examine(inputs := inputs.clone())
-            return self.logits(inputs)
+            return self.examined_logits(inputs)
 
     def required_margin(self, inputs: Tensor, logits: Tensor) -> Tensor:
         """The lead that makes a verdict repeat: above rounding, and three standard errors for a random model."""
@@ -125,7 +138,7 @@ class PreparedModel:
 
     def expect(self, passes: int) -> None:
         """Tunes the model if that many further passes repay it."""
-        if self.fast and not self._tuned and self._passes + passes >= _TUNE_AFTER_PASSES:
+        if self.fast and not self._tuned and self._passes + passes >= _TUNE_AFTER_PASSES[self.large]:
             self._tuned = True
             if isinstance(self.model, nn.Module) and not self.random and self.anatomy.layers:
                 self._tune(self.model)
@@ -138,7 +151,7 @@ class PreparedModel:
         """For a caller that will go on to use the networks on many batches like this one."""
         with isolated(self.model, inputs.device, 0):
             self.examine(inputs.detach())
-            self.expect(_TUNE_AFTER_PASSES)
+            self.expect(_TUNE_AFTER_PASSES[self.large])
 
     def refresh(self) -> None:
         """Takes up new weights, with the copies that have agreed so far."""
@@ -155,7 +168,7 @@ class PreparedModel:
         """Compiles the network that takes most of the passes, if it can be and then still agrees."""
         self._compiled = True
         eager, precise = self.coarse, self.coarse is self.exact
-        compiled = self._if_it_agrees(lambda: torch.compile(eager, dynamic=True), precise)
+        compiled = self._agreement().built(lambda: torch.compile(eager, dynamic=True), precise)
         if compiled is not None:
             self.coarse = compiled
             self.exact = compiled if precise else self.exact
@@ -163,29 +176,46 @@ class PreparedModel:
     def _read(self, model: Model) -> Network:
         return partial(self.readout, model)
 
+    def _knows(self, inputs: Tensor) -> bool:
+        return self._probe is not None and self._probe.shape[1:] == inputs.shape[1:]
+
     def _first_pass(self, probe: Tensor) -> Tensor:
-        outputs = []
+        """Sets `anatomy` and `readout` from one watched pass, and returns its logits."""
+        outputs: list[Tensor] = []
 
-        def run() -> None:
-            with torch.no_grad():
-                outputs.append(logits_in(self.model(probe.clone()), len(probe)))
-
-        with checks.fitting(probe):
-            if isinstance(self.model, nn.Module) and not _scripted(self.model):
-                self.anatomy = tuning.dissect(self.model, run, len(probe))
-            else:
-                run()
-        require(outputs[0].is_floating_point(), f"The model returned {outputs[0].dtype} values, not logits.")
-        return outputs[0]
-
-    def _rounds(self, probe: Tensor) -> bool:
-        try:
+        def watch(model: Model, given: Tensor) -> Unmasking:
             with Unmasking() as seen:
-                self.model(probe.clone().requires_grad_().clone())
-        except RuntimeError:
-            # It leaves PyTorch, through NumPy for instance, and so has no gradient at all.
-            self.model = partial(_without_gradient, self.model)
-        return seen.rounded
+                outputs.append(logits_in(model(given), len(probe)))
+            return seen
+
+        dissected = self.model if isinstance(self.model, nn.Module) and not _scripted(self.model) else nn.Identity()
+        try:
+            with tuning.dissecting(dissected, len(probe)) as self.anatomy:
+                seen = watch(self.model, probe.clone().requires_grad_().clone())
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError, ValueError):
+            # Unless the data are at fault, it leaves PyTorch, through NumPy for instance, and so has no gradient.
+            with checks.fitting(probe), tuning.dissecting(dissected, len(probe)) as self.anatomy:
+                seen = watch(blind := partial(_without_gradient, self.model), probe.clone())
+            self.model = blind
+        scores = outputs[0]
+        require(scores.is_floating_point(), f"The model returned {scores.dtype} values, not logits.")
+        self.readout = Readout(probabilities=are_probabilities(scores), rounds=seen.rounded)
+        return self.readout.logits(scores, seen).detach()
+
+    def _remedy_unsteadiness(self, probe: Tensor, drew: bool) -> bool:
+        """Whether two passes differed because the model is random or mixes its batch, and not by rounding."""
+        once, first = self.judge, self.logits(probe[:2])
+        if drew or _differ(first, self.logits(probe[:2])):
+            self.random, self.capacity = True, max(1, self.capacity // SEARCH_DRAWS)
+            self.judge = self.exact = partial(_averaged, once, JUDGE_DRAWS)
+            self.coarse = partial(_averaged, once, SEARCH_DRAWS)
+            self.notes.append(f"The model is random, so it was judged by its mean over {JUDGE_DRAWS} draws.")
+        elif _differ(first, self.logits(probe)[:2], slack=100):
+            self.capacity = 1
+            self.notes.append("The model's answer depends on the rest of its batch, so each sample ran alone.")
+        return bool(self.notes)
 
     def _rows_at_once(self, probe: Tensor) -> int:
         """Enough rows to fill a GPU, or as many as keep a CPU's work in its cache."""
@@ -205,38 +235,19 @@ class PreparedModel:
         half = (
             tuning.reduced_precision(self._probe.device, self.anatomy) if self._probe.dtype == torch.float32 else None
         )
+        agreement = self._agreement()
         for fold, channels_last in ((True, True), (True, False), (False, True)):
             exact, coarse = (partial(build, fold, channels_last, dtype) for dtype in (None, half))
-            if (copied := self._if_it_agrees(exact, precise=True)) is not None:
+            if (copied := agreement.built(exact, precise=True)) is not None:
                 self.exact, self.coarse, self._recipe = copied, copied, exact
-                if half is not None and (copied := self._if_it_agrees(coarse, precise=False)) is not None:
+                if half is not None and (copied := agreement.built(coarse, precise=False)) is not None:
                     self.coarse, self._recipe = copied, coarse
                 return
 
-    def _if_it_agrees(self, build: Callable[[], Network], precise: bool) -> Network | None:
+    def _agreement(self) -> Agreement:
         assert self._probe is not None
-        # Flat regions of an image tie in max-pooling, and layouts break ties differently.
-        keys = randomness.sample_keys(0, torch.arange(len(self._probe), device=self._probe.device))
-        noise = randomness.uniform(keys, self._probe[0].numel()).view_as(self._probe).to(self._probe.dtype)
-        low, high = self._probe.aminmax()
-        probe = self._probe.lerp(low + (high - low) * noise, 0.02)
-        try:
-            network = build()
-            expected, expected_gradient = _logits_and_gradient(self.judge, probe)
-            logits, gradient = _logits_and_gradient(network, probe)
-        except Exception as error:  # any network may refuse any of the changes
-            log.debug("A faster copy of the model failed: %r", error)
-            return None
-        allowed = goal.rounding_margin(expected) / 2 if precise else 0.05 * goal.spread(expected).mean()
-        close = ((logits == expected) | ((logits - expected).abs() <= allowed)).all()
-        alignment = F.cosine_similarity(gradient, expected_gradient, eps=1e-30).mean()
-        return network if close and alignment > (0.99 if precise else 0.9) else None
-
-
-def _logits_and_gradient(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = inputs.clone().requires_grad_()
-    logits = network(inputs.clone())
-    return logits.detach(), torch.autograd.grad(logits[:, :2].diff().sum(), inputs)[0].flatten(1)
+        # Two samples show what depends on the layout of a batch; more would only cost a large model time.
+        return Agreement(self.judge, self._probe[: 2 if self.large else _PROBE_SAMPLES])
 
 
 def _differ(a: Tensor, b: Tensor, slack: float = 1) -> bool:

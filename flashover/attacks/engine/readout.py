@@ -53,6 +53,9 @@ class Readout:
             return logits_in(model(inputs), len(inputs))
         with Unmasking() as seen:
             scores = logits_in(model(inputs), len(inputs))
+        return self.logits(scores, seen)
+
+    def logits(self, scores: Tensor, seen: Unmasking) -> Tensor:
         if not self.probabilities:
             return scores
         if seen.softmax is not None and seen.softmax[1] is scores:

@@ -21,12 +21,17 @@ class Rows:
         def __setattr__(self, name: str, value: Tensor) -> None: ...
 
     def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
+        return next(iter(vars(self).values())).shape[0]
 
     def __getitem__(self, which: Tensor | slice) -> Rows:
+        """Rows by slice or mask, which may share their tensors with these; or by index, which are copies."""
         if isinstance(which, slice):
+            if which.indices(len(self)) == (0, len(self), 1):
+                return Rows(**vars(self))
             return Rows(**{name: field[which] for name, field in vars(self).items()})
         chosen = which.nonzero()[:, 0] if which.dtype == torch.bool else which
+        if chosen is not which and len(chosen) == len(self):
+            return self[:]
         return Rows(**{name: field.index_select(0, chosen) for name, field in vars(self).items()})
 
     def full(self, value: float) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -53,11 +54,12 @@ class Search:
         self.score = samples.full(torch.inf)
         self.calls = samples.full(0)
         self.gradients = samples.full(0)
-        self.bad_gradients = samples.full(0)
+        self.sound_gradients = samples.full(0)
         self.unjudged = torch.zeros(len(samples), dtype=torch.bool, device=self.best.device)
         self.notes: list[str] = []
         self._network: Network = model.exact
         self._space = space
+        self._step_calls = self._step_gradients = 0
 
     @property
     def solved(self) -> Tensor:
@@ -72,7 +74,7 @@ class Search:
     @property
     def blind(self) -> Tensor:
         """Samples whose gradients were mostly zero or not finite."""
-        return (2 * self.bad_gradients > self.gradients)[:, 0]
+        return (2 * self.sound_gradients < self.gradients)[:, 0]
 
     def rows(self, which: Tensor | None = None, stream: int = 0) -> Rows:
         """New trajectories at the clean inputs, for a mask or list of samples; by default the unsolved ones.
@@ -85,7 +87,7 @@ class Search:
         rows.slot, rows.key = slot, randomness.derive(rows.key, stream)
         rows.x = rows.best = rows.clean
         rows.score, rows.margin = rows.full(torch.inf), rows.full(-torch.inf)
-        rows.calls = rows.gradients = rows.bad_gradients = rows.full(0)
+        rows.sound_gradients = rows.full(0)
         return rows
 
     def restarted(self, rows: Rows) -> Rows:
@@ -120,13 +122,14 @@ class Search:
         gradient = None
         if value.requires_grad:
             # Dividing by the logits' scale keeps a GPU's float16 backward pass in range.
-            seed = 256 / rows.scale if x.is_cuda else 1.0
-            (gradient,) = torch.autograd.grad((value * seed).sum(), x, allow_unused=True)
-            gradient = gradient / seed if gradient is not None and x.is_cuda else gradient
+            seed = 256 / rows.scale if x.is_cuda else None
+            (gradient,) = torch.autograd.grad((value if seed is None else value * seed).sum(), x, allow_unused=True)
+            gradient = gradient if gradient is None or seed is None else gradient / seed
         gradient = torch.zeros_like(x) if gradient is None else gradient
         length = norms.size(gradient, "l2")
-        rows.gradients = rows.gradients + 1
-        rows.bad_gradients = rows.bad_gradients + ~((length > 0) & (length < torch.inf))
+        # A length over itself is NaN where it is zero or not finite.
+        rows.sound_gradients = length.div_(length).nan_to_num_(0).add_(rows.sound_gradients)
+        self._step_gradients += 1
         self._observe(rows, x.detach(), logits.detach())
         return value.detach(), gradient.nan_to_num_(0, 0, 0)
 
@@ -147,20 +150,26 @@ class Search:
         off_grid = self.space.eps is None and self.space.levels is not None and not on_grid
         self._space = replace(self.space, levels=None) if off_grid else self.space
         rows = rows[:]
-        rows.calls = rows.gradients = rows.bad_gradients = rows.full(0)
-        cheap = self.best.device.type != "cpu" or 0 < self.model.anatomy.multiplications < 3e6
+        rows.sound_gradients = rows.full(0)
+        on_cpu, cheap = self.best.is_cpu, 0 < self.model.anatomy.multiplications < 3e6
+        interval = math.gcd(steps, 10 if not on_cpu else 5 if cheap else 1)
+
+        def counted(live: Rows) -> None:
+            # A step has no branches, so each makes as many calls as the last.
+            self._step_calls = self._step_gradients = 0
+            step(live)
 
         def review(live: Rows, real: Tensor) -> Tensor:
             self.model.count(len(live) * interval)
             return self._broken(live, real)
 
-        interval = math.gcd(steps, 10 if self.best.device.type != "cpu" else 5 if cheap else 1)
         capture = self.model.fast and not self.model.random
-        rows = iterate(
-            step, rows, steps, capacity=self.model.capacity, check_every=interval, review=review, capture=capture
-        )
-        for name in ("calls", "gradients", "bad_gradients"):
-            getattr(self, name).index_add_(0, rows.slot, getattr(rows, name))
+        stepping = partial(iterate, counted, rows, steps, check_every=interval, review=review, capture=capture)
+        rows = self.model.within_memory(lambda: stepping(capacity=self.model.capacity), len(rows))
+        ages = rows.age.to(self.calls.dtype)
+        self.calls.index_add_(0, rows.slot, ages, alpha=self._step_calls)
+        self.gradients.index_add_(0, rows.slot, ages, alpha=self._step_gradients)
+        self.sound_gradients.index_add_(0, rows.slot, rows.sound_gradients)
         if not off_grid:
             self._keep_best(rows)
         return rows
@@ -190,7 +199,7 @@ class Search:
         return (rows.needed - margin).nan_to_num(torch.inf, torch.inf)
 
     def _observe(self, rows: Rows, x: Tensor, logits: Tensor) -> None:
-        rows.calls = rows.calls + 1
+        self._step_calls += 1
         rows.margin = self.goal.margin(logits, rows.anchor)
         score = self._score(rows, x, rows.margin)
         # With weights of 0 and 1 this is an exact choice, and several times quicker than where() on a CPU.
@@ -209,17 +218,17 @@ class Search:
         """Records the samples that `live` has broken within the budget, and says which rows they free."""
         if self.space.eps is None or self.training:
             return torch.zeros_like(real)
-        claims = ((live.score[:, 0] < 0) & real & ~self.solved[live.slot]).nonzero()[:, 0]
-        if len(claims):
-            claimed = live[claims]
-            score = self._confirmed_score(claimed)
-            live.score.index_copy_(0, claims, score)
-            self._merge(claimed, score)
+        if live.score.min().item() < 0:
+            claims = ((live.score[:, 0] < 0) & real & ~self.solved[live.slot]).nonzero()[:, 0]
+            if len(claims):
+                score = self._confirmed_score(claimed := live[claims])
+                live.score.index_copy_(0, claims, score)
+                self._merge(claimed, score)
         return self.solved[live.slot]
 
     def _keep_best(self, rows: Rows) -> None:
         if self.space.eps is not None:
-            rows = rows[~self.solved[rows.slot]]
+            # Only `_broken` may record a success, which it confirms first.
             self._merge(rows, rows.score if self.training else rows.score.clamp_min(0))
             return
         rows = rows[(rows.score < self.score[rows.slot])[:, 0]]
@@ -227,10 +236,12 @@ class Search:
             self._merge(rows, self._confirmed_score(rows))
 
     def _merge(self, rows: Rows, score: Tensor) -> None:
-        winners = lowest_of_each(rows.slot, score)
-        winners = winners[(score[winners] < self.score[rows.slot[winners]])[:, 0]]
-        self.best[rows.slot[winners]] = rows.best[winners]
-        self.score[rows.slot[winners]] = score[winners]
+        winners = (score < self.score[rows.slot])[:, 0].nonzero()[:, 0]
+        if len(winners) > 1:
+            winners = winners[lowest_of_each(rows.slot[winners], score[winners])]
+        slot = rows.slot[winners]
+        self.best.index_copy_(0, slot, rows.best.index_select(0, winners))
+        self.score.index_copy_(0, slot, score[winners])
 
 
 def rank_within(slot: Tensor, score: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Space:
     def project(self, x: Tensor, clean: Tensor) -> Tensor:
         """Into the ball and the box."""
         assert self.eps is not None
-        return self.clip(clean + norms.project(x - clean, self.eps, self.norm))
+        return norms.project(x - clean, self.eps, self.norm).add_(clean).clamp_(*self.bounds)
 
     def round(self, x: Tensor) -> Tensor:
         """The nearest grid point, bit for bit what reading an image file gives."""

@@ -4,20 +4,18 @@ Vector units work across channels, so the stock backward pass onto one or three 
 The same gradient is a forward convolution that writes a block of pixels as channels, which are then laid out again.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flashover.attacks.engine.kernels import Kernel, is_plain_conv
+
 _WANTED_CHANNELS = 12
 
 
-class SubpixelConv:
-    """Stands in for the `forward` of a frozen convolution."""
-
+class SubpixelConv(Kernel):
     def __init__(self, conv: nn.Conv2d) -> None:
-        self.weight, self.bias = conv.weight, conv.bias
+        super().__init__(conv)
         self.stride, self.padding = conv.stride[0], int(conv.padding[0])
         outputs, channels, kernel, _ = conv.weight.shape
         self.hop = 1
@@ -34,17 +32,20 @@ class SubpixelConv:
         self.reverse = spread.contiguous(memory_format=torch.channels_last)
 
     @staticmethod
-    def suits(conv: nn.Conv2d) -> bool:
-        square = all(len(set(pair)) == 1 for pair in (conv.kernel_size, conv.stride, conv.padding))
-        plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
-        stride, kernel = conv.stride[0], conv.kernel_size[0]
-        wasteful = conv.in_channels <= 4 or (stride == 2 and kernel % 2 == 0)
-        return square and plain and wasteful and not isinstance(conv.padding, str)
+    def suits(layer: nn.Module) -> bool:
+        if not is_plain_conv(layer):
+            return False
+        assert isinstance(layer, nn.Conv2d)
+        return layer.in_channels <= 4 or (layer.stride[0] == 2 and layer.kernel_size[0] % 2 == 0)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return _Convolve.apply(x.to(self.weight.dtype), self)  # type: ignore[no-any-return]
+    def pays_for(self, x: Tensor) -> bool:
+        return x.ndim == 4
 
-    def input_gradient(self, gradient: Tensor, height: int, width: int) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+
+    def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        height, width = shape[2:]
         blocks = F.conv2d(gradient, self.reverse, None, self.hop, self.taps - 1)
         rows, _, down, across = blocks.shape
         pixels = blocks.view(rows, self.block, self.block, -1, down, across)
@@ -55,14 +56,3 @@ class SubpixelConv:
             pixels = pixels.permute(0, 3, 1, 2)
         skip = self.padding + self.block - self.stride
         return F.pad(pixels, (-skip, width + skip - pixels.shape[3], -skip, height + skip - pixels.shape[2]))
-
-
-class _Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, conv: SubpixelConv) -> Tensor:
-        ctx.conv, ctx.size = conv, x.shape[2:]
-        return F.conv2d(x, conv.weight, conv.bias, conv.stride, conv.padding)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.conv.input_gradient(gradient, *ctx.size), None

@@ -2,8 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,9 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from flashover.attacks.engine.kernels import Dense, PackedConv, WaveformConv
+from flashover.attacks.engine.precision import mixed, native_bfloat16
 from flashover.attacks.engine.subpixel import SubpixelConv
 
 _LAYERS = (nn.Conv1d, nn.Conv2d, nn.Linear)
+_KERNELS: tuple[Any, ...] = (Dense, SubpixelConv, PackedConv, WaveformConv)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
 
@@ -28,8 +31,9 @@ class Anatomy:
     activations: int = 0
 
 
-def dissect(network: nn.Module, run: Callable[[], object], samples: int) -> Anatomy:
-    """Watches `run`, a forward pass of `network` on that many samples."""
+@contextmanager
+def dissecting(network: nn.Module, samples: int) -> Iterator[Anatomy]:
+    """Watches one forward pass of `network` on that many samples."""
     anatomy, calls = Anatomy(), Counter[str]()
     latest: dict[str, Tensor] = {}
 
@@ -55,16 +59,9 @@ def dissect(network: nn.Module, run: Callable[[], object], samples: int) -> Anat
                 hooks.enter_context(module.register_forward_hook(partial(after_layer, name)))
             elif type(module) in _NORMS:
                 hooks.enter_context(module.register_forward_pre_hook(partial(before_norm, name)))
-        run()
+        yield anatomy
     anatomy.foldable = {layer: norm for layer, norm in anatomy.foldable.items() if calls[layer] == calls[norm] == 1}
     anatomy.layers = list(dict.fromkeys(anatomy.layers))
-    return anatomy
-
-
-def native_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def reduced_precision(device: torch.device, anatomy: Anatomy) -> torch.dtype | None:
@@ -93,11 +90,11 @@ def tune(
     convs = [layer for layer in ordered if isinstance(layer, nn.Conv2d)] if channels_last else []
     for conv in convs:
         _replace(conv, torch.empty_like(conv.weight, memory_format=torch.channels_last).copy_(conv.weight), conv.bias)
-        if conv.weight.device.type == "cpu" and SubpixelConv.suits(conv):
-            conv.forward = SubpixelConv(conv)  # type: ignore[method-assign,assignment]
-    for layer in (layer for layer in ordered if isinstance(layer, nn.Conv1d) and layer.weight.device.type == "cpu"):
-        if (layer.in_channels, layer.padding, layer.dilation) == (1, (0,), (1,)) and layer.bias is None:
-            layer.forward = partial(_convolve_waveform, layer.weight, layer.stride[0])  # type: ignore[method-assign]
+    for layer in ordered:
+        for kernel in _KERNELS if layer.weight.is_cpu else ():
+            if kernel.suits(layer) and (channels_last or not isinstance(layer, nn.Conv2d)):
+                layer.forward = kernel(layer)
+                break
     if convs:
         # What follows the last convolution often calls view(), which channels-last would break.
         _wrap(convs[-1], lambda forward, x: forward(x).contiguous())
@@ -105,7 +102,7 @@ def tune(
         return tuned
     _wrap(ordered[0], lambda forward, x: _in_float32(forward, x).to(half))
     _wrap(ordered[-1], _in_float32)
-    return torch.autocast(ordered[0].weight.device.type, half, cache_enabled=False)(tuned.__call__)  # type: ignore[no-any-return]
+    return mixed(ordered[0].weight.device.type, half, cache=False)(tuned.__call__)
 
 
 def _frozen_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
@@ -133,11 +130,6 @@ def _replace(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
 
 def _wrap(layer: Any, around: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]) -> None:
     layer.forward = partial(around, layer.forward)
-
-
-def _convolve_waveform(weight: Tensor, stride: int, x: Tensor) -> Tensor:
-    """A convolution of one channel as a matrix product, which a CPU does many times faster."""
-    return weight[:, 0] @ x[:, 0].unfold(1, weight.shape[2], stride).mT.to(weight.dtype)
 
 
 def _in_float32(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

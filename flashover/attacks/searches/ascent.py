@@ -45,7 +45,7 @@ def ascend(
         r.peak = torch.maximum(r.peak, value)
         if momentum:
             r.heading = gradient = norms.unit(gradient, "l2").lerp(r.heading, momentum)
-        r.x = space.project(r.x + step_size(r.age) * norms.steepest(gradient, space.norm), r.clean)
+        r.x = space.project(norms.steepest(gradient, space.norm).mul_(step_size(r.age)).add_(r.x), r.clean)
 
     rows = rows[:]
     rows.peak = rows.full(-torch.inf)

@@ -17,12 +17,12 @@ _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 class Squares:
     """Proposes changes to a `pattern`, the perturbation divided by its radius. Other shapes count as one-row images."""
 
-    def __init__(self, search: Search, steps: int, first_share: float) -> None:
+    def __init__(self, search: Search, steps: int, first_share: float, horizon: int) -> None:
         shape, device = tuple(search.shape), search.best.device
         self.height, self.width = shape[-2:] if len(shape) >= 2 else (1, math.prod(shape))
         self.channels = math.prod(shape) // (self.height * self.width)
         self.linf = search.space.norm == "linf"
-        halvings = torch.bucketize(torch.arange(steps) * (10_000 / max(steps, 5000)), torch.tensor(_HALVINGS) + 0.5)
+        halvings = torch.bucketize(torch.arange(steps) * (10_000 / max(steps, horizon)), torch.tensor(_HALVINGS) + 0.5)
         area = first_share / 2**halvings * self.height * self.width
         tall = area.sqrt().round().clamp(1 if self.linf else 3).clamp_max(self.height)
         wide = torch.where(tall < self.height, tall, (area / tall).round()).clamp(1, self.width)
@@ -40,12 +40,13 @@ class Squares:
         pattern = rows.pattern.view(-1, self.channels, self.height, self.width)
         signs = (draws[:, 6:, None, None] - 0.5).sign().to(pattern.dtype)
         down, across = self._offsets(rows.age, draws[:, 0:2])
-        inside = _window(down, across, pattern)
+        moving = (rows.age > 0)[..., None, None]  # the first step only tries the pattern as it stands
+        inside = _window(down, across, pattern, moving)
         if self.linf:
             # Where the square already looks like this the proposal would change little, so take its opposite.
-            agrees = (pattern * inside * signs).sum((1, 2, 3), keepdim=True) > 0
-            return (pattern + inside * (torch.where(agrees, -signs, signs) - pattern)).flatten(1)
-        both = torch.maximum(inside, _window(*self._offsets(rows.age, draws[:, 2:4]), pattern))
+            agrees = ((pattern * inside).sum((2, 3), keepdim=True) * signs).sum(1, keepdim=True) > 0
+            return pattern.lerp(torch.where(agrees, -signs, signs), inside).flatten(1)
+        both = torch.maximum(inside, _window(*self._offsets(rows.age, draws[:, 2:4]), pattern, moving))
         # The second square and any unused budget feed a two-lobed bump in the first.
         bump = _bump(down, across, draws[:, 4, None, None, None] < 0.5).to(pattern.dtype) * inside
         filling = _unit_planes(signs * _unit_planes(bump) + _unit_planes(pattern * inside))
@@ -65,8 +66,8 @@ class Squares:
         return places[0][:, None, :, None], places[1][:, None, None, :]
 
 
-def _window(down: Tensor, across: Tensor, like: Tensor) -> Tensor:
-    return (down.abs() < 1).to(like.dtype) * (across.abs() < 1).to(like.dtype)
+def _window(down: Tensor, across: Tensor, like: Tensor, shown: Tensor) -> Tensor:
+    return ((down.abs() < 1) & shown).to(like.dtype) * (across.abs() < 1).to(like.dtype)
 
 
 def _bump(down: Tensor, across: Tensor, upright: Tensor) -> Tensor:
@@ -81,22 +82,24 @@ def _unit_planes(planes: Tensor) -> Tensor:
     return planes / torch.linalg.vector_norm(planes, dim=(2, 3), keepdim=True).clamp_min(TINY)
 
 
-def square_search(search: Search, rows: Rows, steps: int, first_share: float = 0.8, *, resume: bool = False) -> Rows:
+def square_search(
+    search: Search, rows: Rows, steps: int, first_share: float = 0.8, *, resume: bool = False, horizon: int = 5000
+) -> Rows:
     """Keeps each proposal that raises the margin. With no budget, the radius grows until a success and then shrinks.
 
-    With `resume`, the search goes on from each row's `pattern`.
+    With `resume`, the search goes on from each row's `pattern`. The squares shrink as in a run of `horizon` steps.
     """
     if not len(rows):
         return rows
-    space, squares = search.space, Squares(search, steps, first_share)
+    space, squares = search.space, Squares(search, steps, first_share, horizon)
     widest = space.width * (1 if squares.linf else rows.clean.shape[1] ** 0.5)
 
     def step(r: Rows) -> None:
-        proposal = torch.where(r.age > 0, squares.propose(r), r.pattern)
-        r.x = space.clip(r.clean.addcmul(r.radius, proposal))
+        proposal = squares.propose(r)
+        r.x = r.clean.addcmul(r.radius, proposal).clamp_(*space.bounds)
         search.logits(r, r.x)
         better = r.margin >= r.peak
-        r.pattern, r.peak = torch.where(better, proposal, r.pattern), torch.where(better, r.margin, r.peak)
+        r.pattern, r.peak = r.pattern.lerp(proposal, better.to(proposal.dtype)), torch.where(better, r.margin, r.peak)
         if space.eps is None:
             fooled, lost = r.peak > r.needed, r.score.isinf() & (r.age % 50 == 49)
             r.radius = (r.radius * torch.where(fooled, 0.95, torch.where(lost, 1.5, 1.0))).clamp_max(widest)

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from flashover.attacks.engine import norms
 from flashover.attacks.engine.isolation import isolated
-from flashover.attacks.engine.loop import iterate
+from flashover.attacks.engine.loop import iterate, within_memory
 from flashover.attacks.engine.rows import Rows
 from flashover.attacks.searches import adam
 from flashover.attacks.settings import Settings
@@ -194,13 +194,7 @@ class SpeechAttack(Settings):
             if rows.clean.device.type == "cpu" and not model.together
             else max(1, _STEP_SAMPLES // rows.clean.shape[1])
         )
-        while True:
-            try:
-                return iterate(step, rows, self.steps, capacity=capacity)
-            except torch.OutOfMemoryError:
-                if min(capacity, len(rows)) == 1:
-                    raise
-                capacity = min(capacity, len(rows)) // 2
+        return within_memory(lambda most: iterate(step, rows, self.steps, capacity=most), capacity, len(rows))
 
     def _advance(self, r: Rows, x: Tensor, gradient: Tensor, won: Tensor) -> None:
         distance = norms.size(x - r.clean, self.norm)

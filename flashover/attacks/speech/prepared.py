@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashover.attacks.engine import goal, tuning
+from flashover.attacks.engine import goal, precision, tuning
 from flashover.networks.recognisers import Recogniser
 
 log = logging.getLogger(__name__)
@@ -42,12 +41,13 @@ class PreparedRecogniser:
     def _tuned(self, waveform: Tensor) -> Callable[..., list[Tensor]]:
         second = waveform[max(0, len(waveform) - self.model.sample_rate) // 2 :][: self.model.sample_rate]
         probes = [second, second[: 2 * len(second) // 3]]
-        anatomy = tuning.dissect(self.model, partial(self.judge, second), 1)
+        with tuning.dissecting(self.model, 1) as anatomy:
+            self.judge(second)
         if self.together is not False and (self.together or waveform.device.type != "cpu"):
             self.together = self._agrees(self.model, probes, together=True, slack=30)
         half = tuning.reduced_precision(waveform.device, anatomy)
         # Gradients through a deep recogniser span more than float16 can hold.
-        if half is not None and tuning.native_bfloat16(waveform.device):
+        if half is not None and precision.native_bfloat16(waveform.device):
             copy = tuning.tune(self.model, anatomy, fold=True, channels_last=False, half=torch.bfloat16)
             if self._agrees(copy, probes[:1], together=False, slack=1000):
                 return copy
