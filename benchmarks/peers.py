@@ -1,14 +1,9 @@
 """Other libraries' attacks, each as a function `(model, inputs, labels) -> adversarial`."""
 
 import math
-import sys
-import types
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-# adv-lib imports visdom for plots that are never drawn here.
-sys.modules.setdefault("visdom", types.ModuleType("visdom"))
 
 import foolbox
 import pyautoattack

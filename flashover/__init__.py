@@ -1,3 +1,3 @@
 """Flashover measures how easily a model is fooled or copied."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

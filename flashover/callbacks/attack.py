@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,19 @@ from torch import Tensor, nn
 
 from flashover.attacks import Attack, AttackResult, FunctionAttack, PreparedModel, SpeechAttack
 from flashover.attacks.engine import checks, randomness
+from flashover.attacks.engine.loop import group_size
 from flashover.callbacks.journal import Outcome
 from flashover.callbacks.png_export import export_pngs
-from flashover.callbacks.recording import RecordingCallback, Sample
+from flashover.callbacks.recording import EXAMPLES_SHOWN, RecordingCallback, Sample
 from flashover.callbacks.targets import Target, choose_targets
+from flashover.digests import row_digests
 from flashover.errors import require
 from flashover.networks.normalised import Normalise, Normalised
-from flashover.reports import plots
+from flashover.reports import pictures, plots
 from flashover.reports.records import AttackRecords, Record
 from flashover.runs.batches import inputs_and_labels
 from flashover.runs.outputs import class_names
 from flashover.runs.sample_ids import stage_name
-
-# Samples wait until they fill the device, whatever the dataloader's batch size.
-_GROUP_SAMPLES = {"cpu": 512, "cuda": 2048}
-_GROUP_VALUES = {"cpu": 2**22, "cuda": 2**25}
 
 
 def default_name(attack: object) -> str:
@@ -107,7 +105,7 @@ class AttackCallback(RecordingCallback):
     def end(self) -> None:
         self._model = None
 
-    def split(self, batch: Any) -> list[tuple[Any, ...]]:
+    def split(self, batch: Any) -> list[tuple[str, Any]]:
         inputs, labels = inputs_and_labels(batch)
         if self._normalise is not None:
             inputs = self._normalise.undo(inputs)
@@ -116,11 +114,11 @@ class AttackCallback(RecordingCallback):
         checks.check_inputs(inputs, self.attack.bounds)
         self._device = inputs.device
         listed = [None] * len(inputs) if labels is None else torch.as_tensor(labels).squeeze(-1).tolist()
-        return list(zip(inputs.cpu().clone(), listed if isinstance(listed, list) else [listed], strict=True))
+        inputs, listed = inputs.cpu().clone(), listed if isinstance(listed, list) else [listed]
+        return list(zip(row_digests(inputs, listed), zip(inputs, listed, strict=True), strict=True))
 
     def is_enough(self, waiting: list[Sample]) -> bool:
-        kind = "cpu" if self._device.type == "cpu" else "cuda"
-        return len(waiting) >= min(_GROUP_SAMPLES[kind], _GROUP_VALUES[kind] // waiting[0].content[0].numel())
+        return len(waiting) >= group_size(self._device, waiting[0].content[0].numel())
 
     def attack_group(self, samples: list[Sample], exports: Path) -> list[Outcome]:
         by_shape = groupby(samples, lambda sample: sample.content[0].shape)
@@ -138,15 +136,16 @@ class AttackCallback(RecordingCallback):
             result = self.attack(
                 self._model, chosen, None if labels is None else labels[rows], targets, indices=indices[rows]
             )
-            extras: list[dict[str, Any]] = [{} for _ in rows]
+            extras: list[dict[str, Any]] = [{} for _ in range(len(rows))]
             if self.export_png:
                 extras = export_pngs(self.attack, self._model, chosen, result, targets, indices[rows], exports)
+            shown = 0
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
-                record = Record(sample.index, **cells, input_digest=sample.digest, extra=extras[n])
-                outcome.notes = tuple(dict.fromkeys(outcome.notes + result.notes))
-                if record.success and record.distance > 0 and not outcome.example:
-                    outcome.example = [sample.content[0], result.adversarial[n]]
+                record = Record(sample.index, *cells, sample.digest, extras[n])
+                outcome.notes = tuple(dict.fromkeys(outcome.notes + result.notes)) if outcome.notes else result.notes
+                if shown < EXAMPLES_SHOWN and record.success and record.distance > 0 and not outcome.example:
+                    outcome.example, shown = [sample.content[0], result.adversarial[n]], shown + 1
                 outcome.records.append(record)
         return outcomes
 
@@ -174,8 +173,8 @@ class AttackCallback(RecordingCallback):
         distances = [record.distance for record in found.records if math.isfinite(record.distance)]
         for board in boards if distances else []:
             board.add_histogram(f"{tag}/distance", torch.tensor(distances), step)
-        figures = {"accuracy_curve": plots.accuracy_curves({found.name: found})}
-        if examples and all(plots.is_picture(outcome.example[0]) for outcome in examples):
+        figures: dict[str, Any] = {"accuracy_curve": plots.accuracy_curves({found.name: found})}
+        if examples and all(pictures.is_picture(outcome.example[0]) for outcome in examples):
             shown = [
                 (
                     next(r for r in o.records if r.success and r.distance > 0),
@@ -183,16 +182,15 @@ class AttackCallback(RecordingCallback):
                 )
                 for o in examples
             ]
-            figures["examples"] = plots.example_grid(found, shown)  # type: ignore[arg-type]
+            figures["examples"] = pictures.example_grid(found, shown)  # type: ignore[arg-type]
         if self.target == "all":
             figures["least_distortion"] = plots.pair_heat_map(found)
         for name, figure in figures.items():
             plots.publish(figure, found.folder / f"{name}.png", boards, f"{tag}/{name}", step)
 
 
-def _cells(result: AttackResult, targets: Tensor | None) -> list[dict[str, Any]]:
-    names = ("clean_prediction", "adversarial_prediction", "success", "distance", "queries")
-    columns = {"label": result.labels.tolist()} | {name: getattr(result, name).tolist() for name in names}
-    if targets is not None:
-        columns["target"] = targets.tolist()
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+def _cells(result: AttackResult, targets: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    """Each sample's fields of a Record, from `label` to `target`."""
+    names = ("labels", "clean_prediction", "adversarial_prediction", "success", "distance", "queries")
+    aims = [None] * len(result.labels) if targets is None else targets.tolist()
+    return zip(*(getattr(result, name).tolist() for name in names), aims, strict=True)

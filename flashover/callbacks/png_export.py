@@ -12,7 +12,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from flashover.attacks import Attack, AttackResult, PreparedModel
 from flashover.errors import require
 from flashover.files import replacing
-from flashover.reports.plots import is_picture
+from flashover.reports.pictures import is_picture
 
 
 def export_pngs(

@@ -6,7 +6,7 @@ import shutil
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning
 import torch
@@ -30,9 +30,8 @@ from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
 EXAMPLES_SHOWN = 8
 
 
-@dataclass(frozen=True)
-class Sample:
-    index: int
+class Sample(NamedTuple):
+    index: int  # type: ignore[assignment]
     place: int
     digest: str
     content: Any
@@ -86,8 +85,8 @@ class RecordingCallback(Callback, ABC):
     def end(self) -> None: ...
 
     @abstractmethod
-    def split(self, batch: Any) -> list[tuple[Any, ...]]:
-        """Each sample of a batch, as the parts that identify it."""
+    def split(self, batch: Any) -> list[tuple[str, Any]]:
+        """The digest and the content of each sample of a batch."""
 
     @abstractmethod
     def is_enough(self, waiting: list[Sample]) -> bool:
@@ -160,12 +159,12 @@ class RecordingCallback(Callback, ABC):
             return
         contents = self.split(batch)
         ids = run.ids.next(len(contents))
-        for content, index, place, counts in zip(contents, *(column.tolist() for column in ids), strict=True):
+        for named, index, place, counts in zip(contents, *(column.tolist() for column in ids), strict=True):
             if not counts or place >= limit:
                 continue
-            sample = Sample(index, place, digest(*content), content)
+            sample = Sample(index, place, *named)
             if sample.key in run.journal.earlier:
-                self._keep(run, replace(run.journal.earlier.pop(sample.key), place=place))
+                self._keep(run, [replace(run.journal.earlier.pop(sample.key), place=place)])
             else:
                 run.waiting.append(sample)
                 if self.is_enough(run.waiting):
@@ -219,17 +218,16 @@ class RecordingCallback(Callback, ABC):
         if not samples:
             return
         outcomes = self.attack_group(samples, run.journal.exports)
-        for outcome in outcomes:
-            self._keep(run, outcome)
+        self._keep(run, outcomes)
         if not self._fitting:
             run.journal.add({sample.key: outcome for sample, outcome in zip(samples, outcomes, strict=True)})
 
-    def _keep(self, run: Pass, outcome: Outcome) -> None:
-        shown = bool(outcome.example) and run.examples < EXAMPLES_SHOWN
-        run.examples += shown
-        outcome.example = [tensor.cpu().clone() for tensor in outcome.example] if shown else []
-        run.outcomes.append(outcome)
-        self._bar.update(1)
+    def _keep(self, run: Pass, outcomes: list[Outcome]) -> None:
+        for outcome in (outcome for outcome in outcomes if outcome.example):
+            outcome.example = [t.cpu().clone() for t in outcome.example] if run.examples < EXAMPLES_SHOWN else []
+            run.examples += 1
+        run.outcomes += outcomes
+        self._bar.update(len(outcomes))
 
     def _conclude(self, trainer: Trainer, module: LightningModule, number: int) -> AttackRecords:
         run, stage = self._passes[number], stage_name(trainer)

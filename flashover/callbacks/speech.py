@@ -11,6 +11,7 @@ from flashover.attacks.speech.prepared import PreparedRecogniser
 from flashover.attacks.speech.referee import FULL_SCALE
 from flashover.callbacks.journal import Outcome
 from flashover.callbacks.recording import RecordingCallback, Sample
+from flashover.digests import digest
 from flashover.errors import InputError
 from flashover.extras import import_extra
 from flashover.files import replacing
@@ -50,8 +51,9 @@ class SpeechAttackCallback(RecordingCallback):
     def end(self) -> None:
         self._model = None
 
-    def split(self, batch: Any) -> list[tuple[Any, ...]]:
-        return [tuple(clip[part] for part in _PARTS) for clip in batch]
+    def split(self, batch: Any) -> list[tuple[str, Any]]:
+        contents = [tuple(clip[part] for part in _PARTS) for clip in batch]
+        return [(digest(*content), content) for content in contents]
 
     def is_enough(self, waiting: list[Sample]) -> bool:
         return len(waiting) >= (1 if self._device.type == "cpu" else 32)

@@ -17,7 +17,7 @@ from flashover.errors import InputError, require
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, RunSchedule, scheduled
 from flashover.networks import load_network
-from flashover.reports import plots
+from flashover.reports import pictures, plots
 from flashover.runs.outputs import class_names, log_folder, tensorboards
 from flashover.runs.sample_ids import stage_name
 
@@ -255,4 +255,4 @@ class AdvExGAN(ClassifierModule):
             captions = [names.get(label, str(label)) for label in self(images).argmax(1).tolist()]
             rows[f"ε = {scale * self.eps:.3g}"] = list(zip(images, captions, strict=True))
         path, boards = folder / stage / "generator.png", tensorboards(self.trainer)
-        plots.publish(plots.picture_grid(rows), path, boards, f"{stage}/generator", self.current_epoch)
+        plots.publish(pictures.picture_grid(rows), path, boards, f"{stage}/generator", self.current_epoch)

@@ -11,7 +11,6 @@ import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
-from torch import Tensor
 
 from flashover.files import replacing
 from flashover.reports.records import AttackRecords, Record
@@ -32,9 +31,9 @@ def rendered(figure: Figure) -> Image.Image:
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]
 
 
-def publish(figure: Figure, path: Path, boards: Sequence[Any], tag: str, step: int) -> None:
+def publish(figure: Figure | Image.Image, path: Path, boards: Sequence[Any], tag: str, step: int) -> None:
     """Saves a figure as PNG, and shows it in TensorBoard."""
-    image = rendered(figure)
+    image = rendered(figure) if isinstance(figure, Figure) else figure
     with replacing(path) as draft:
         image.save(draft, "PNG")
     for board in boards:
@@ -43,8 +42,8 @@ def publish(figure: Figure, path: Path, boards: Sequence[Any], tag: str, step: i
 
 def accuracy_curves(attacks: Mapping[str, AttackRecords]) -> Figure:
     """Accuracy against the budget, for attacks in one norm."""
-    figure = Figure(figsize=(5.2, 3.5), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(5.2, 3.5))
+    axes = figure.add_axes((0.12, 0.14, 0.84, 0.83))  # working out the margins would double the time
     for label, attack in attacks.items():
         distances = np.sort(list(breaking_distances(attack.records).values()))
         finite = distances[np.isfinite(distances)]
@@ -92,41 +91,3 @@ def pair_heat_map(attack: AttackRecords) -> Figure:
                 text = f"{value:.2g}" if math.isfinite(value) else "held"
                 axes.text(column, row, text, ha="center", va="center", size=8, color="white" if dark else "black")
     return figure
-
-
-def is_picture(sample: Tensor) -> bool:
-    return (sample.ndim == 3 and len(sample) in (1, 3)) or sample.ndim == 2
-
-
-def picture_grid(rows: Mapping[str, Sequence[tuple[Tensor, str]]]) -> Figure:
-    """Named rows of captioned images in [0, 1]."""
-    columns = max(map(len, rows.values()))
-    width, height = 1.15 * columns + 0.4, 1.35 * len(rows)
-    figure = Figure(figsize=(width, height))
-    for down, (name, row) in enumerate(rows.items()):
-        bottom = 1 - (down + 1) / len(rows)
-        figure.text(0.2 / width, bottom + 0.55 / height, literal(name), rotation=90, ha="center", va="center", size=9)
-        for across, (image, caption) in enumerate(row):
-            axes = figure.add_axes(((0.4 + 1.15 * across) / width, bottom + 0.05 / height, 1.05 / width, 1.05 / height))
-            pixels = image.reshape(-1, *image.shape[-2:]).expand(3, -1, -1).permute(1, 2, 0)
-            axes.imshow(pixels.float().clamp(0, 1).cpu().numpy(), interpolation="nearest")
-            axes.set_title(literal(caption[:18]), size=8, pad=3)
-            axes.set_axis_off()
-    return figure
-
-
-def amplified(delta: Tensor) -> tuple[Tensor, str]:
-    """A perturbation stretched to fill [0, 1] round mid-grey, and by how much."""
-    gain = 0.5 / max(float(delta.abs().max()), 1e-9)
-    return 0.5 + gain * delta, f"×{gain:.3g}"
-
-
-def example_grid(attack: AttackRecords, examples: Sequence[tuple[Record, Tensor, Tensor]]) -> Figure:
-    """From each example's record, clean image and adversarial image."""
-    return picture_grid(
-        {
-            "clean": [(clean, attack.class_name(record.clean_prediction)) for record, clean, _ in examples],
-            "perturbation": [amplified(adversarial - clean) for _, clean, adversarial in examples],
-            "adversarial": [(image, attack.class_name(record.adversarial_prediction)) for record, _, image in examples],
-        }
-    )

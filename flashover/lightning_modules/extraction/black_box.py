@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from flashover.attacks.engine.isolation import isolated
 from flashover.attacks.engine.readout import are_probabilities
-from flashover.digests import digest, network_digest
+from flashover.digests import digest, network_digest, row_digests
 from flashover.errors import InputError, require
 from flashover.files import save_tensors
 from flashover.networks import load_network
@@ -93,7 +93,7 @@ class BlackBox:
 
     def ask(self, images: Tensor) -> Tensor:
         """For float images in [0, 1]."""
-        keys = [digest(image) for image in images.cpu()]
+        keys = row_digests(images)
         new = list({key: row for row, key in enumerate(keys) if key not in self._answers}.items())
         for start in range(0, len(new), self.batch_size):
             names, rows = zip(*new[start : start + self.batch_size], strict=True)

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from flashover.attacks.engine.checks import check_inputs
-from flashover.digests import digest
+from flashover.digests import digest, row_digests
 from flashover.runs.batches import inputs_and_labels
 from flashover.runs.images import image_files, read_image
 
@@ -23,7 +23,7 @@ class Pool:
     group_names: list[str]
 
     def __post_init__(self) -> None:
-        distinct = {digest(image): row for row, image in enumerate(self.images)}
+        distinct = {key: row for row, key in enumerate(row_digests(self.images))}
         self.digest = digest(list(distinct))
         if len(distinct) < len(self.images):
             rows = torch.tensor(list(distinct.values()))
