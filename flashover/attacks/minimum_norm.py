@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from flashover.attacks.base import MinimisingAttack
 from flashover.attacks.engine import norms
 from flashover.attacks.engine.norms import Norm
@@ -12,6 +14,7 @@ from flashover.attacks.searches.boundary import walk
 from flashover.attacks.searches.gradient_free import search_without_gradients
 from flashover.attacks.searches.minimise import (
     best_of,
+    cross_ridges,
     fool_the_rest,
     leaders,
     nearest_rivals,
@@ -48,7 +51,8 @@ class MinimumNorm(MinimisingAttack):
         return Space(self.norm, None, self.bounds, self.levels)
 
     def search(self, search: Search) -> None:
-        racers = self._race(search)
+        opening = nearest_rivals(search, round(20 * self._width), round(4 * self._width**0.5), 1 + 0.6 * self._width)
+        racers = self._race(search, opening)
         raced = best_of(search, racers)
         best = self._explore(search, raced)
         # The race goes on unless another search has overtaken it.
@@ -58,15 +62,22 @@ class MinimumNorm(MinimisingAttack):
         walked = walk(search, best[overtaken], self._steps(15), (0.6, 0.01))
         settle(search, self._while_improving(search, best, best_of(search, best, raced_on, walked)), self.effort)
         fool_the_rest(search)
+        # A success at three times the linearised distance is suspect too, unless it is far enough for that to mislead.
+        opening = opening[~_far(search, search.best, search.samples.clean)[opening.slot]]
+        opening.x = opening.clean.lerp(opening.x, 2)
+        cross_ridges(search, opening, raced_on, walked)
         search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
 
     def _steps(self, steps: int) -> int:
         return max(2, round(steps * self.effort * _PACE[self.norm]))
 
-    def _race(self, search: Search) -> Rows:
-        # The linearised distance ranks classes least well in L1, where it rests on a single pixel.
-        wider = max(1.0, self.effort) * (2 if self.norm == "l1" else 1)
-        rows = nearest_rivals(search, round(20 * wider), round(4 * wider**0.5), 1 + 0.6 * wider)
+    @property
+    def _width(self) -> float:
+        """Scales the number of rivals. The linearised distance ranks them least well in L1, where it rests on a pixel."""
+        return max(1.0, self.effort) * (2 if self.norm == "l1" else 1)
+
+    def _race(self, search: Search, rows: Rows) -> Rows:
+        wider = self._width
         rows = walk(search, rows, self._steps(5), (1, 0.7), to_rival=True)
         rows = leaders(rows, promise(rows), round(2 * wider**0.5), 1 + 0.15 * wider)
         rows = walk(search, rows, self._steps(5), (0.7, 0.4), to_rival=True)
@@ -74,8 +85,7 @@ class MinimumNorm(MinimisingAttack):
 
     def _explore(self, search: Search, best: Rows) -> Rows:
         """Independent searches for the samples that ended far away, for as long as each one gains on the last."""
-        far = norms.size(best.x - best.clean, "linf") > _FAR * search.space.width
-        hard = (far | best.score.isinf())[:, 0]
+        hard = _far(search, best.x, best.clean) | best.score[:, 0].isinf()
         for stream in range(round((3 if self.norm == "l1" else 2) * max(1.0, self.effort) ** 0.5)):
             before = best.score
             best = best_of(search, best, start_afresh(search, best[hard], self._steps(35), stream))
@@ -92,3 +102,7 @@ class MinimumNorm(MinimisingAttack):
             best = best_of(search, best, walk(search, best[improving], self._steps(15), (0.3, 0.01)))
             improving &= (best.score < 0.98 * before.score)[:, 0]
         return best
+
+
+def _far(search: Search, x: Tensor, clean: Tensor) -> Tensor:
+    return norms.size(x - clean, "linf")[:, 0] > _FAR * search.space.width

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from flashover.attacks import PGD, Audit, CarliniWagnerL2, MinimumNorm
+from flashover.attacks import PGD, Audit, CarliniWagnerL2, MinimumNorm, minimum_norm
 from flashover.attacks.engine.prepared import PreparedModel
 from tests.support import Around
 
@@ -85,17 +85,33 @@ def test_steps_too_short_for_the_budget_are_made_up_for(model, few):
     assert "could not reach" in result.notes[0]
 
 
-def test_a_search_that_is_still_improving_goes_on(monkeypatch):
-    # Twenty untrained normalised layers fold the boundary so finely that a short walk is far from done.
-    torch.manual_seed(1)
+def rugged_problem(seed, samples):
+    """Twenty untrained normalised layers fold the boundary so finely that a short walk is far from done."""
+    torch.manual_seed(seed)
     layers = [layer for _ in range(20) for layer in (nn.Linear(64, 64), nn.BatchNorm1d(64, momentum=1), nn.ReLU())]
-    rugged, inputs = nn.Sequential(*layers, nn.Linear(64, 5)), torch.rand(40, 64)
+    rugged, inputs = nn.Sequential(*layers, nn.Linear(64, 5)), torch.rand(samples, 64)
     rugged(inputs)
-    result = MinimumNorm()(rugged, inputs)
+    return rugged, inputs
+
+
+def test_a_search_that_is_still_improving_goes_on(monkeypatch):
+    problem = rugged_problem(1, 200)
+    monkeypatch.setattr(minimum_norm, "cross_ridges", lambda *_: None)  # it would make up for much of the loss
+    result = MinimumNorm()(*problem)
     assert "still improving" in result.notes[0]
     monkeypatch.setattr(MinimumNorm, "_while_improving", lambda self, search, before, best: best)
-    ratio = result.distance / MinimumNorm()(rugged, inputs).distance
-    assert (ratio < 0.99).sum() > (ratio > 1.01).sum()
+    ratio = result.distance / MinimumNorm()(*problem).distance
+    assert ratio.log().mean() < -0.01
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_walk_that_hovers_on_a_ridge_leaves_no_loose_distance(seed, monkeypatch):
+    problem = rugged_problem(seed, 200)
+    found, *others = (MinimumNorm(effort=effort)(*problem).distance for effort in (1, 0.7, 1.5))
+    least = torch.stack([found, *others]).amin(0)
+    assert found.mean() < 1.15 * least.mean()
+    monkeypatch.setattr(minimum_norm, "cross_ridges", lambda *_: None)
+    assert MinimumNorm()(*problem).distance.mean() > 1.15 * least.mean()
 
 
 def test_examples_against_a_random_model_fool_its_mean(model, few):

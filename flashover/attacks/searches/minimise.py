@@ -7,6 +7,7 @@ from flashover.attacks.engine import norms
 from flashover.attacks.engine.rows import Rows
 from flashover.attacks.engine.search import Search, lowest_of_each, rank_within
 from flashover.attacks.searches.boundary import walk
+from flashover.attacks.searches.ladder import climb_ladder, hovering
 from flashover.attacks.searches.primal_dual import explore
 
 
@@ -48,6 +49,19 @@ def start_afresh(search: Search, best: Rows, steps: int, stream: int) -> Rows:
     radius = best.score.clamp_max(space.width / 2)
     rows.x = space.clip(rows.clean + radius * norms.random_in_ball(rows.key, rows.x.shape[1], "linf"))
     return walk(search, rows, steps, (1, 0.03))
+
+
+def cross_ridges(search: Search, *walks: Rows) -> None:
+    """Looks for successes between each walk that hovers short of the boundary and its sample's best."""
+    ends = hovering(search, *walks)
+    for stream in range(200, 203):
+        if not len(ends):
+            return
+        before, found = search.score[ends.slot], best_of(search, climb_ladder(search, ends, stream))
+        found = found[found.score[:, 0].isfinite()]
+        settle(search, best_of(search, walk(search, found, 10, (0.1, 0.01))))
+        # A ladder between distances that are far apart has wide gaps.
+        ends = ends[(before > 3 * ends.distance)[:, 0]]
 
 
 def fool_the_rest(search: Search) -> None:
