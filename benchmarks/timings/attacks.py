@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -81,18 +80,16 @@ def call_seconds(case: Case, gradient: bool) -> float:
     return steady(call, 0.3)[1] / len(batch)
 
 
-def through_callback(attack: Attack, work: Workload, stored: str) -> float:
-    """What the callback adds to `Trainer.test`: the attack, its records, its pictures and its logs."""
-
-    def test(attacked: bool) -> None:
-        callbacks = [AttackCallback(attack)] if attacked else []
-        for callback in callbacks:
-            callback.prints = False
-        work.bench.trainer(*callbacks).test(Victim(work.model), Arrays(stored), verbose=False)
-
-    added = steady(partial(test, True))[1] - steady(partial(test, False))[1]
-    work.model.to(work.bench.device)
-    return added
+def other_interfaces(attack: Attack, work: Workload, case: Case) -> tuple[float | None, float | None]:
+    """The seconds through the callback and through the command line."""
+    stored, described = str(work.stored(case)), attack.identity()
+    described = json.dumps([{key: described[key] for key in ("class_path", "init_args")}])
+    return (
+        work.bench.added_by(lambda: AttackCallback(attack), Victim(work.model), Arrays(stored)),
+        work.bench.cli_seconds(
+            "test", *work.options, "--data=Arrays", f"--data.root={stored}", f"--attacks={described}"
+        ),
+    )
 
 
 def strength(distances: Tensor, budgeted: bool) -> float:
@@ -115,16 +112,10 @@ def peer_runs(entry: Entry, case: Case, ours: float) -> Iterator[tuple[str, Run,
 
 
 def time_one(entry: Entry, work: Workload, count: int) -> None:
-    attack, case, bench = entry.attack, work.case(count), work.bench
+    attack, case = entry.attack, work.case(count)
     budgeted = attack.space.eps is not None
     run = harness.run_ours(attack, case, steady)
-    ours, callback, cli = strength(run.distances, budgeted), None, None
-    if not bench.python_only:
-        stored, described = str(work.stored(case)), json.dumps([attack.identity()])
-        callback = through_callback(attack, work, stored)
-        cli = bench.cli_seconds(
-            "test", *work.options, "--data=Arrays", f"--data.root={stored}", f"--attacks={described}"
-        )
+    ours, (callback, cli) = strength(run.distances, budgeted), other_interfaces(attack, work, case)
     floor = run.calls * count * call_seconds(case, gradient=not isinstance(attack, Square))
     cells = [type(attack).__name__, count, *map(shown, (run.seconds, callback, cli, floor)), ours, "", "", "", ""]
     if rivals := list(peer_runs(entry, case, ours)):

@@ -6,13 +6,24 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning.pytorch import Callback, Trainer
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.profilers import SimpleProfiler
+from torch import Tensor, nn
 
 from benchmarks import harness
+from flashover.attacks.engine.precision import mixed, native_bfloat16
+from flashover.callbacks.recording import RecordingCallback
+
+
+class _Stopwatch(SimpleProfiler):
+    def summary(self) -> str:
+        return ""
 
 
 class Finished(NamedTuple):
@@ -34,8 +45,10 @@ class Bench:
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def trainer(self, *callbacks: Callback, **options: Any) -> Trainer:
+    def trainer(self, *callbacks: RecordingCallback, **options: Any) -> Trainer:
         """It writes its logs, as a user's would."""
+        for callback in callbacks:
+            callback.prints = False
         options = harness.QUIET | {"logger": True, "num_sanity_val_steps": 0} | options
         return Trainer(
             accelerator=self.device, devices=1, default_root_dir=self.folder(), callbacks=list(callbacks), **options
@@ -44,6 +57,25 @@ class Bench:
     def trainer_options(self, root: Path | None = None, devices: int = 1) -> list[str]:
         settings = {"default_root_dir": root or self.folder(), "accelerator": self.device, "devices": devices}
         return [f"--trainer.{name}={value}" for name, value in (settings | {"enable_progress_bar": False}).items()]
+
+    def added_by(
+        self, make: Callable[[], RecordingCallback], module: LightningModule, data: LightningDataModule
+    ) -> float | None:
+        """The time inside a callback's hooks during `Trainer.test`: its attack, records, pictures and logs."""
+        if self.python_only:
+            return None
+        times = []
+
+        def test() -> None:
+            trainer = self.trainer(callback := make(), profiler=(clock := _Stopwatch()))
+            trainer.test(module, data, verbose=False)
+            times.append(
+                sum(sum(spent) for hook, spent in clock.recorded_durations.items() if callback.state_key in hook)
+            )
+            module.to(self.device)
+
+        steady(test)
+        return statistics.median(times)
 
     def cli_seconds(self, *arguments: object) -> float | None:
         """A whole `fit` or `test` in a new process, imports included."""
@@ -68,6 +100,19 @@ def steady(work: Callable[[], Any], enough: float = 0.5) -> tuple[Any, float]:
     while sum(times) < enough and len(times) < 25:
         times.append(harness.timed(work)[1])
     return result, statistics.median(times)
+
+
+def training_floor(network: nn.Module, device: str, *batch: Tensor) -> float:
+    """One forward and backward pass, channels-last and in the precision that training takes."""
+    network, batch = network.to(device, memory_format=torch.channels_last), [part.to(device) for part in batch]
+
+    def step() -> None:
+        with mixed(device, torch.bfloat16) if native_bfloat16(torch.device(device)) else nullcontext():
+            outputs = network(*batch)
+        outputs.float().square().mean().backward()
+
+    step()
+    return steady(step)[1]
 
 
 def shown(seconds: float | None) -> str:

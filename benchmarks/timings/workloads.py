@@ -31,8 +31,15 @@ class Workload:
     model: nn.Module
     pixels: Tensor
     side: int
-    options: list[str]
+    checkpoint: Path | None
     bench: Bench
+
+    @property
+    def options(self) -> list[str]:
+        """How the command line names the model."""
+        if self.checkpoint is None:
+            return ["--model.network=HubModel", f"--model.network.name={_HUB[self.name]}"]
+        return [f"--ckpt_path={self.checkpoint}"]
 
     def inputs(self, count: int) -> Tensor:
         pixels = self.pixels[:count].float()
@@ -64,15 +71,14 @@ def workload(name: str, bench: Bench) -> Workload:
     if name not in _built:
         data = MNIST(bench.data, val_share=0) if name == "mlp" else CIFAR10(bench.data, val_share=0)
         if name in _HUB:
-            model, side, options = HubModel(_HUB[name]), 224, ["--model.network=HubModel"]
-            options.append(f"--model.network.name={_HUB[name]}")
+            model, side, path = HubModel(_HUB[name]), 224, None
         else:
-            seed_everything(1)
+            seed_everything(1, verbose=False)
             model, path = FCNet(dropout=0.1) if name == "mlp" else ResNet8(width=16), bench.folder() / "last.ckpt"
             trainer = bench.trainer(max_epochs=1)
             trainer.fit(Victim(model, optimizer=partial(torch.optim.AdamW, lr=5e-3)), data)
-            trainer.save_checkpoint(path)
-            side, options = data.test_set.images.shape[-1], [f"--ckpt_path={path}"]
+            trainer.save_checkpoint(path, weights_only=False)
+            side = data.test_set.images.shape[-1]
         model = model.eval().requires_grad_(False).to(bench.device)
-        _built[name] = Workload(name, model, data.test_set.images.clone(), side, options, bench)
+        _built[name] = Workload(name, model, data.test_set.images.clone(), side, path, bench)
     return _built[name]

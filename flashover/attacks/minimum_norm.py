@@ -73,7 +73,7 @@ class MinimumNorm(MinimisingAttack):
 
     @property
     def _width(self) -> float:
-        """Scales the number of rivals. The linearised distance ranks them least well in L1, where it rests on a pixel."""
+        """Scales the rivals. The linearised distance ranks them least well in L1, where it rests on one pixel."""
         return max(1.0, self.effort) * (2 if self.norm == "l1" else 1)
 
     def _race(self, search: Search, rows: Rows) -> Rows:

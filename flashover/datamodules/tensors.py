@@ -32,10 +32,10 @@ class Images(Dataset[Batch]):
         return pixels / 255 if pixels.dtype == torch.uint8 else pixels, self.labels[chosen]
 
     def subset(self, which: Tensor) -> "Images":
-        return Images(self.images[which], self.labels[which])
+        return Images(self.images.index_select(0, which), self.labels[which])
 
     def _pixels(self, chosen: Tensor) -> Tensor:
-        return self.images[chosen]
+        return self.images.index_select(0, chosen)
 
 
 class AugmentedImages(Images):
@@ -69,5 +69,5 @@ class AugmentedImages(Images):
             down, across = self.offsets[:, chosen]
             pixels = self.windows[chosen, :, down, across]
         else:
-            pixels = self.images[chosen]
+            pixels = self.images.index_select(0, chosen)
         return torch.where(self.mirrored[chosen], pixels.flip(3), pixels) if self.flip else pixels

@@ -1,0 +1,27 @@
+"""Whole commands: how soon help comes, how a run grows with its samples, and what a second process gains."""
+
+import os
+
+from benchmarks import harness
+from benchmarks.timings.bench import Bench, command, shown
+from benchmarks.timings.workloads import workload
+
+
+def run(bench: Bench) -> None:
+    work = workload("resnet", bench)
+    audit = "test", *work.options, "--attacks+=PGD", f"--attacks.eps={work.eps}", f"--data.root={bench.data}"
+    harness.header("command", "seconds", "peak memory, MB")
+    for option in ("--help", "--version"):
+        harness.row(f"`{option}`", shown((done := command(option)).seconds), done.megabytes)
+    for count in (1, 100, 1000, 10_000):
+        done = command(*audit, f"--max_samples={count}", *bench.trainer_options())
+        harness.row(f"PGD on {count:,} of the ResNet's test images", shown(done.seconds), done.megabytes)
+
+    print()
+    harness.header("processes, each on one core", "seconds for all 10,000", "speed-up")
+    cores, times = sorted(os.sched_getaffinity(0)), []
+    for count in (1, 2):
+        os.sched_setaffinity(0, cores[:count])
+        times.append(command(*audit, *bench.trainer_options(devices=count), OMP_NUM_THREADS="1").seconds)
+        harness.row(count, shown(times[-1]), f"{times[0] / times[-1]:.2f}×")
+    os.sched_setaffinity(0, cores)
