@@ -65,4 +65,5 @@ class CarliniWagnerL2(MinimisingAttack):
 
         rows = search.rows()
         rows.w = unsquash(search.space, rows.clean, 5e-7)
-        conclude(search, bisect_weight(rows, minimise, self.initial_const, self.search_steps), refine=self.finish)
+        rows = bisect_weight(rows, minimise, self.initial_const, self.search_steps, refined=self.finish)
+        conclude(search, rows, refine=self.finish)

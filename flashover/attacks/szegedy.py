@@ -78,8 +78,9 @@ class Szegedy(MinimisingAttack):
             return search.run(step, rows, self.steps, exact=self.optimizer == "lbfgs")
 
         rounds = self.search_steps if self.c is None else 1
-        rows = bisect_weight(search.rows(), minimise, 1 / (self.c or 10), rounds)
-        conclude(search, rows, refine=self.c is None if self.finish is None else self.finish)
+        finish = self.c is None if self.finish is None else self.finish
+        rows = bisect_weight(search.rows(), minimise, 1 / (self.c or 10), rounds, refined=finish)
+        conclude(search, rows, refine=finish)
 
     def _inside_box(self, space: Space, w: Tensor) -> tuple[Tensor, Tensor | float]:
         """The input for `w`, and its derivative."""

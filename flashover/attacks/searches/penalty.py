@@ -11,15 +11,18 @@ from flashover.attacks.engine.space import Space
 _LARGEST_WEIGHT = 1e10
 
 
-def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, rounds: int) -> Rows:
-    """Runs `minimise` with each row's `weight`: ten times larger until it fools the model, then by bisection."""
+def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, rounds: int, *, refined: bool) -> Rows:
+    """Runs `minimise` with each row's `weight`: ten times larger until it fools the model, then by bisection.
+
+    If the outcome is not going to be `refined`, the last round has to converge by itself.
+    """
     rows.weight, low, high = rows.full(first), rows.full(0), rows.full(_LARGEST_WEIGHT)
     for number in range(rounds):
         if rounds >= 10 and number == rounds - 1:
             rows.weight = high
         rows.peak_margin, rows.last_loss = rows.full(-torch.inf), rows.full(torch.inf)
         rows.last_margin, rows.last_score = rows.peak_margin, rows.score
-        rows.is_last_round = rows.full(number == rounds - 1).bool()
+        rows.must_converge = rows.full(number == rounds - 1 and not refined).bool()
         rows = minimise(rows)
         fooled = rows.peak_margin > rows.needed
         low, high = torch.where(fooled, low, rows.weight), torch.where(fooled, rows.weight, high)
@@ -30,7 +33,7 @@ def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, ro
 def abort_if_stalled(rows: Rows, loss: Tensor, steps: int) -> None:
     """After each tenth of the steps, ends the rows whose loss fell by less than 1e-4 of itself.
 
-    Before the last round it also ends those that have shown what their weight can do: too small, if at their pace
+    Unless they `must_converge`, it also ends those that have shown what their weight can do: too small, if at their pace
     they would not reach the boundary in the steps that are left; or large enough, if they have fooled the model and
     come less than 1% closer.
     """
@@ -42,7 +45,7 @@ def abort_if_stalled(rows: Rows, loss: Tensor, steps: int) -> None:
     shown = torch.where(
         rows.peak_margin > rows.needed, (rows.score > 0.99 * rows.last_score) & (rows.age > 0), too_slow
     )
-    rows.done = rows.done | (due & (stalled | (shown & ~rows.is_last_round)))
+    rows.done = rows.done | (due & (stalled | (shown & ~rows.must_converge)))
     for name, now in (("last_loss", loss), ("last_margin", rows.margin), ("last_score", rows.score)):
         setattr(rows, name, torch.where(due, now, getattr(rows, name)))
 
