@@ -26,9 +26,7 @@ class Audit(BudgetAttack):
     """
 
     def search(self, search: Search) -> None:
-        clean_gap = (search.samples.needed - search.goal.margin(search.samples.clean_logits, search.samples.anchor))[
-            :, 0
-        ]
+        clean_gap = search.clean_gap
         self._climb(search, search.rows(), cross_entropy(search), 10)
         self._climb(search, start_at_random(search, search.rows(stream=1)), cross_entropy(search), 20, first=2)
         leading_rivals = self._race_rivals(search)
@@ -66,7 +64,7 @@ class Audit(BudgetAttack):
     def _restart(self, search: Search, rivals: Rows, clean_gap: Tensor) -> None:
         """Restarts a sample for as long as its restarts disagree by enough to hide a success."""
         worst = torch.zeros_like(clean_gap)
-        hopeful = _gap(search) < 0.5 * clean_gap
+        hopeful = _gap(search) < 0.5 * clean_gap + search.blur
         for restart in range(_MOST_RESTARTS):
             rows, loss = search.rows(hopeful, stream=10 + restart), cross_entropy(search)
             if restart % 2:
@@ -85,7 +83,7 @@ class Audit(BudgetAttack):
 
     def _polish(self, search: Search, clean_gap: Tensor) -> None:
         """Small steps in full precision from the best point of each sample that is all but broken."""
-        rows = search.rows(_gap(search) < 0.05 * clean_gap)
+        rows = search.rows(_gap(search) < 0.05 * clean_gap + 2 * search.blur)
         rows.x = search.best[rows.slot]
         self._climb(search, rows, lambda logits, r: search.goal.margin(logits, r.anchor), 60, 0.3, 0.3, exact=True)
 

@@ -47,6 +47,9 @@ class CarliniWagnerL2(MinimisingAttack):
         return self.confidence
 
     def search(self, search: Search) -> None:
+        # With a walk to follow, a round need only show what its c can do.
+        checks = max(10, self.steps // 25) if self.finish else 10
+
         def step(r: Rows) -> None:
             # tanh(w) = 2 · sigmoid(2w) − 1, and the sigmoid is quicker, so `w` here is twice the paper's.
             r.x, slope = squash(search.space, r.w)
@@ -54,7 +57,7 @@ class CarliniWagnerL2(MinimisingAttack):
             delta, lacking = r.x - r.clean, (r.needed - margin).clamp_min(0)
             r.peak_margin = torch.maximum(r.peak_margin, margin)
             if self.abort_early:
-                abort_if_stalled(r, size(delta, "l2") ** 2 + r.weight * lacking, self.steps)
+                abort_if_stalled(r, size(delta, "l2") ** 2 + r.weight * lacking, self.steps, checks)
             half_gradient = delta.addcmul_(r.weight * (lacking > 0), gradient, value=-0.5).mul_(slope)
             r.w = adam.descend(r, r.w, half_gradient, 2 * self.rate)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from flashover.attacks.base import MinimisingAttack
@@ -58,12 +59,13 @@ class MinimumNorm(MinimisingAttack):
         # The race goes on unless another search has overtaken it.
         racers = racers[(promise(racers) < 1.05 * best.score[racers.slot])[:, 0] | best.score[racers.slot, 0].isinf()]
         overtaken = (best.score < raced.score)[:, 0]
-        raced_on = walk(search, racers, self._steps(30 if self.norm == "l1" else 18), (0.6, 0.01), to_rival=True)
+        raced_on = self._finish_race(search, racers)
         walked = walk(search, best[overtaken], self._steps(15), (0.6, 0.01))
         settle(search, self._while_improving(search, best, best_of(search, best, raced_on, walked)), self.effort)
         fool_the_rest(search)
-        # A success at three times the linearised distance is suspect too, unless it is far enough for that to mislead.
-        opening = opening[~_far(search, search.best, search.samples.clean)[opening.slot]]
+        # A success at three times the linearised distance is suspect too, where that distance means something.
+        misleading = _far(search, search.best, search.samples.clean) | (3 * search.blur > search.clean_gap)
+        opening = opening[~misleading[opening.slot]]
         opening.x = opening.clean.lerp(opening.x, 2)
         cross_ridges(search, opening, raced_on, walked)
         search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
@@ -82,6 +84,15 @@ class MinimumNorm(MinimisingAttack):
         rows = leaders(rows, promise(rows), round(2 * wider**0.5), 1 + 0.15 * wider)
         rows = walk(search, rows, self._steps(5), (0.7, 0.4), to_rival=True)
         return leaders(rows, promise(rows), 2, 1 + 0.03 * wider)
+
+    def _finish_race(self, search: Search, racers: Rows) -> Rows:
+        """In full precision, and so in fewer steps, where reduced precision would blur the distance by 3% or more."""
+        steps = 30 if self.norm == "l1" else 18
+        blurred = (30 * search.blur > search.clean_gap)[racers.slot]
+        close = racers[blurred]
+        close.score = close.full(torch.inf)  # their successes so far may be false
+        turns = (racers[~blurred], steps, False), (close, 3 * steps // 4, True)
+        return Rows.join([walk(search, r, self._steps(n), (0.6, 0.01), to_rival=True, exact=e) for r, n, e in turns])
 
     def _explore(self, search: Search, best: Rows) -> Rows:
         """Independent searches for the samples that ended far away, for as long as each one gains on the last."""

@@ -45,6 +45,8 @@ class PreparedModel:
         self.readout = Readout()
         self.random = False
         self.capacity = 1
+        self.resolution = 0.0
+        """About how far `coarse` is off, as a share of the logits' spread."""
         self.judge: Network = self._read(model)
         self.exact = self.coarse = self.judge
         self._probe: Tensor | None = None
@@ -72,7 +74,7 @@ class PreparedModel:
     def plain(self) -> "PreparedModel":
         """The same model with every pass on the judge."""
         plain = copy.copy(self)
-        plain.fast, plain.exact, plain.coarse = False, self.judge, self.judge
+        plain.fast, plain.exact, plain.coarse, plain.resolution = False, self.judge, self.judge, 0.0
         return plain
 
     @property
@@ -91,7 +93,7 @@ class PreparedModel:
         random_state, probe = torch.get_rng_state(), inputs[:_PROBE_SAMPLES].clone()
         first = self._first_pass(probe[:2])
         self.judge = self.exact = self.coarse = self._read(self.model)
-        self.capacity, self.random = self._rows_at_once(probe), False
+        self.capacity, self.random, self.resolution = self._rows_at_once(probe), False, 0.0
         self.notes, self._probe, self._tuned = [], probe, False
         logits, drew = self.logits(inputs), not torch.equal(random_state, torch.get_rng_state())
         if (drew or _differ(first, logits[:2])) and self._remedy_unsteadiness(probe, drew):
@@ -241,7 +243,7 @@ class PreparedModel:
             if (copied := agreement.built(exact, precise=True)) is not None:
                 self.exact, self.coarse, self._recipe = copied, copied, exact
                 if half is not None and (copied := agreement.built(coarse, precise=False)) is not None:
-                    self.coarse, self._recipe = copied, coarse
+                    self.coarse, self._recipe, self.resolution = copied, coarse, torch.finfo(half).eps
                 return
 
     def _agreement(self) -> Agreement:

@@ -76,6 +76,16 @@ class Search:
         """Samples whose gradients were mostly zero or not finite."""
         return (2 * self.sound_gradients < self.gradients)[:, 0]
 
+    @property
+    def clean_gap(self) -> Tensor:
+        """The margin that each clean input lacks."""
+        return (self.samples.needed - self.goal.margin(self.samples.clean_logits, self.samples.anchor))[:, 0]
+
+    @property
+    def blur(self) -> Tensor:
+        """About how far reduced precision misjudges each sample's margin."""
+        return self.model.resolution * self.samples.scale[:, 0]
+
     def rows(self, which: Tensor | None = None, stream: int = 0) -> Rows:
         """New trajectories at the clean inputs, for a mask or list of samples; by default the unsolved ones.
 
@@ -228,8 +238,12 @@ class Search:
 
     def _keep_best(self, rows: Rows) -> None:
         if self.space.eps is not None:
-            # Only `_broken` may record a success, which it confirms first.
+            # A success counts once it is confirmed, and reduced precision may have hidden one in a near miss.
             self._merge(rows, rows.score if self.training else rows.score.clamp_min(0))
+            if self.model.resolution and self._network is not self.model.exact and not self.training:
+                near = rows[(rows.score[:, 0] < 3 * self.blur[rows.slot]) & ~self.solved[rows.slot]]
+                if len(near):
+                    self._merge(near, self._confirmed_score(near))
             return
         rows = rows[(rows.score < self.score[rows.slot])[:, 0]]
         if len(rows):

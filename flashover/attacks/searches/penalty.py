@@ -30,17 +30,17 @@ def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, ro
     return rows
 
 
-def abort_if_stalled(rows: Rows, loss: Tensor, steps: int) -> None:
-    """After each tenth of the steps, ends the rows whose loss fell by less than 1e-4 of itself.
+def abort_if_stalled(rows: Rows, loss: Tensor, steps: int, checks: int = 10) -> None:
+    """At each of the `checks`, ends the rows whose loss fell by less than 1e-4 of itself.
 
     Unless they `must_converge`, it also ends those that have shown what their weight can do: too small, if at their pace
     they would not reach the boundary in the steps that are left; or large enough, if they have fooled the model and
     come less than 1% closer.
     """
-    tenth = max(1, steps // 10)
-    due = rows.age % tenth == 0
+    period = max(1, steps // checks)
+    due = rows.age % period == 0
     stalled = rows.last_loss - loss < 1e-4 * loss.abs()
-    projected = rows.margin + (rows.margin - rows.last_margin) * ((steps - rows.age) / tenth)
+    projected = rows.margin + (rows.margin - rows.last_margin) * ((steps - rows.age) / period)
     too_slow = (projected < rows.needed) & (rows.age > 0)
     shown = torch.where(
         rows.peak_margin > rows.needed, (rows.score > 0.99 * rows.last_score) & (rows.age > 0), too_slow
