@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -16,6 +17,8 @@ from flashover.cli import main
 
 REPOSITORY = Path(__file__).parent.parent
 QUIET = ("--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ACCELERATORS = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
 def trainer(root=".", *callbacks, **options):
@@ -24,9 +27,10 @@ def trainer(root=".", *callbacks, **options):
     return Trainer(default_root_dir=root, callbacks=list(callbacks), **defaults | options)
 
 
-def cli(command, *arguments, root="run"):
+def cli(command, *arguments, root="run", accelerator="cpu"):
     """Runs a Trainer command in this process, and returns its root folder."""
-    main([command, *map(str, arguments), *QUIET, f"--trainer.default_root_dir={root}"])
+    where = f"--trainer.accelerator={accelerator}", f"--trainer.default_root_dir={root}"
+    main([command, *map(str, arguments), *QUIET, *where, *["--trainer.devices=1"] * (accelerator == "cuda")])
     return Path(root)
 
 

@@ -2,15 +2,16 @@
 
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.profilers import SimpleProfiler
@@ -85,12 +86,20 @@ class Bench:
 def command(*arguments: object, **environment: str) -> Finished:
     line = [sys.executable, "-m", "flashover", *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(line, stdout=output, stderr=output, env=os.environ | environment)
-        (_, status, usage), seconds = harness.timed(lambda: os.wait4(process.pid, 0))
+        process, peak = psutil.Popen(line, stdout=output, stderr=output, env=os.environ | environment), 0
+
+        def watch() -> None:
+            nonlocal peak
+            while process.poll() is None:
+                with suppress(psutil.NoSuchProcess):
+                    peak = max(peak, process.memory_info().rss)
+                time.sleep(0.01)
+
+        seconds = harness.timed(watch)[1]
         output.seek(0)
-        if status:
+        if process.returncode:
             raise RuntimeError(f"{' '.join(line)} failed:\n{output.read()}")
-    return Finished(seconds, usage.ru_maxrss // 1024)
+    return Finished(seconds, peak >> 20)
 
 
 def steady(work: Callable[[], Any], enough: float = 0.5) -> tuple[Any, float]:

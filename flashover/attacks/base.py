@@ -1,4 +1,4 @@
-"""What every attack shares: checking the input, running the search, and the referee's verdict."""
+"""The classes that an attack extends."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,10 +9,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import checks, goal, randomness, referee
+from flashover.attacks.engine import randomness
 from flashover.attacks.engine.goal import Goal
 from flashover.attacks.engine.isolation import Model, isolated
-from flashover.attacks.engine.loop import group_size
 from flashover.attacks.engine.norms import BudgetNorm
 from flashover.attacks.engine.prepared import PreparedModel
 from flashover.attacks.engine.rows import Rows
@@ -21,6 +20,7 @@ from flashover.attacks.engine.space import Space
 from flashover.attacks.result import AttackResult
 from flashover.attacks.searches.gradient_free import rescue_blind
 from flashover.attacks.settings import Settings
+from flashover.attacks.trial import Trial
 from flashover.errors import require
 
 
@@ -77,7 +77,7 @@ class Attack(Settings, ABC):
             targets: The classes to reach; by default any wrong one will do.
             indices: The samples' places in their data set, which seed their random numbers; by default 0, 1, 2...
         """
-        return self._run(self._search_and_rescue, model, inputs, labels, targets, indices)
+        return self._trial(self._search_and_rescue)(model, inputs, labels, targets, indices)
 
     def judge(
         self,
@@ -94,94 +94,14 @@ class Attack(Settings, ABC):
             search.best = adversarial.detach().reshape(len(inputs), -1)[search.samples.position].to(search.best)
             search.unjudged = search.everyone
 
-        return self._run(offer, model, inputs, labels, targets, None)
+        return self._trial(offer)(model, inputs, labels, targets)
 
     def _search_and_rescue(self, search: Search) -> None:
         self.search(search)
         rescue_blind(search)
 
-    def _run(
-        self,
-        algorithm: Callable[[Search], None],
-        model: Model | PreparedModel,
-        inputs: Tensor,
-        labels: Tensor | None,
-        targets: Tensor | None,
-        indices: Tensor | None,
-    ) -> AttackResult:
-        checks.check_inputs(inputs, self.bounds)
-        prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
-        with isolated(prepared.model, inputs.device, self.seed):
-            samples = self._samples(prepared, inputs.detach().contiguous(), labels, targets, indices)
-            return self._result(algorithm, prepared, inputs.shape, samples, Goal(targets is not None))
-
-    def _samples(
-        self,
-        model: PreparedModel,
-        inputs: Tensor,
-        labels: Tensor | None,
-        targets: Tensor | None,
-        indices: Tensor | None,
-    ) -> Rows:
-        logits = model.examined_logits(inputs)
-        checks.check_logits(logits)
-        label = checks.checked_classes(logits.argmax(1) if labels is None else labels, logits, "labels")
-        margin = model.required_margin(inputs, logits)
-        return Rows(
-            clean=inputs.view(len(inputs), -1),
-            clean_logits=logits,
-            label=label,
-            anchor=label if targets is None else checks.checked_classes(targets, logits, "targets"),
-            verdict_margin=self.extra_margin + margin,
-            scale=goal.spread(logits).clamp_min(1e3 * margin),
-            key=self._keys(inputs, indices),
-            position=torch.arange(len(inputs), device=inputs.device),
-        )
-
-    def _keys(self, inputs: Tensor, indices: Tensor | None) -> Tensor:
-        indices = torch.arange(len(inputs)) if indices is None else indices
-        require(len(indices) == len(inputs), f"There are {len(indices)} indices for {len(inputs)} inputs.")
-        return randomness.sample_keys(self.seed, indices.to(inputs.device))
-
-    def _result(
-        self, algorithm: Callable[[Search], None], model: PreparedModel, shape: torch.Size, samples: Rows, aim: Goal
-    ) -> AttackResult:
-        clean_prediction = samples.clean_logits.argmax(1)
-        success = aim.met_by(clean_prediction, samples.anchor[:, 0])
-        adversarial, prediction = samples.clean.clone(), clean_prediction.clone()
-        distance = samples.full(torch.inf)[:, 0].masked_fill_(success, 0)
-        queries, notes = torch.ones_like(prediction), list(model.notes)
-
-        def attempt(todo: Tensor, on: PreparedModel, lead: float) -> Tensor:
-            """Searches for these samples, and returns those on which the referee overruled the search."""
-            rows = samples[todo]
-            rows.needed = self.extra_margin + lead * (rows.verdict_margin - self.extra_margin)
-            algorithm(search := Search(on, rows, shape[1:], self.space, aim))
-            verdict = referee.judge(search)
-            won, examples = todo[verdict.success], search.best[verdict.success]
-            success[won], adversarial[won], prediction[todo] = True, examples, verdict.prediction
-            distance[won] = self.space.distance(examples, samples.clean[won])[:, 0]
-            queries[todo] += search.calls[:, 0].long()
-            notes.extend(search.notes)
-            return todo[search.solved & ~verdict.success]
-
-        for group in (~success).nonzero()[:, 0].split(group_size(success.device, shape[1:].numel())):
-            if len(group) and len(overruled := attempt(group, model, referee.SAFETY)):
-                attempt(overruled, model.plain(), 3 * referee.SAFETY)
-        if self.space.eps is None and not success.all():
-            notes.append(
-                "Some samples were never fooled. With no budget, that is the attack's failure, not robustness."
-            )
-        return AttackResult(
-            adversarial=adversarial.view(shape),
-            success=success,
-            distance=distance,
-            queries=queries * model.draws,
-            labels=samples.label[:, 0],
-            clean_prediction=clean_prediction,
-            adversarial_prediction=prediction,
-            notes=tuple(dict.fromkeys(notes)),
-        )
+    def _trial(self, algorithm: Callable[[Search], None]) -> Trial:
+        return Trial(algorithm, self.space, self.extra_margin, self.seed)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from flashover.digests import network_digest
 from flashover.errors import InputError, require
 from flashover.networks import load_network
 from flashover.networks.checkpoints import read_tensors, stored_part
+from flashover.networks.outputs import in_parts
 
 # A working generator uses most of its budget; a dead one, a millionth of it.
 COLLAPSED_BELOW = 0.01
@@ -69,10 +70,8 @@ class GeneratorAttack(Attack):
         known = getattr(self.generator, "classes", None)
         require(known is None or classes.max() < known, f"The generator knows only {known} classes.")
         generator = self.generator.to(inputs.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        size = 128 if inputs.device.type == "cpu" else 2048
         with torch.no_grad():
-            parts = zip(inputs.float().split(size), classes.split(size), strict=True)
-            outputs = torch.cat([generator(images, wanted) for images, wanted in parts])
+            outputs = in_parts(generator, inputs.float(), classes)
         if strength(outputs).mean() < COLLAPSED_BELOW:
             raise CollapsedGeneratorError(
                 f"The generator in {self.checkpoint} has collapsed, to {strength(outputs).mean():.1g} of its "

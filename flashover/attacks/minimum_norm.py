@@ -8,6 +8,7 @@ from torch import Tensor
 from flashover.attacks.base import MinimisingAttack
 from flashover.attacks.engine import norms
 from flashover.attacks.engine.norms import Norm
+from flashover.attacks.engine.ranking import leaders
 from flashover.attacks.engine.rows import Rows
 from flashover.attacks.engine.search import Search
 from flashover.attacks.engine.space import Space
@@ -17,7 +18,6 @@ from flashover.attacks.searches.minimise import (
     best_of,
     cross_ridges,
     fool_the_rest,
-    leaders,
     nearest_rivals,
     promise,
     settle,

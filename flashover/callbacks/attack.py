@@ -142,7 +142,7 @@ class AttackCallback(RecordingCallback):
             shown = 0
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
-                record = Record(sample.index, *cells, sample.digest, extras[n])
+                record = Record(*(sample.index, *cells, sample.digest, extras[n]))
                 outcome.notes = tuple(dict.fromkeys(outcome.notes + result.notes)) if outcome.notes else result.notes
                 if shown < EXAMPLES_SHOWN and record.success and record.distance > 0 and not outcome.example:
                     outcome.example, shown = [sample.content[0], result.adversarial[n]], shown + 1

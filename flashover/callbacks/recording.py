@@ -1,6 +1,5 @@
 """The life of a per-sample evaluation in a Trainer: who counts which sample, resuming, and the records at the end."""
 
-import platform
 import re
 import shutil
 from abc import ABC, abstractmethod
@@ -8,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import lightning
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -20,11 +17,11 @@ from flashover.callbacks.journal import Journal, Outcome
 from flashover.digests import digest, network_digest
 from flashover.errors import require
 from flashover.files import new_folder
-from flashover.networks.descriptions import describe
 from flashover.reports.records import AttackRecords
 from flashover.reports.summary import summarise
 from flashover.reports.tables import summary_table
-from flashover.runs.outputs import datamodule, gathered, log_folder, log_shared, patient_group, tensorboards
+from flashover.runs.outputs import gathered, log_folder, log_shared, patient_group, tensorboards
+from flashover.runs.provenance import provenance
 from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
 
 EXAMPLES_SHOWN = 8
@@ -133,7 +130,7 @@ class RecordingCallback(Callback, ABC):
         self._trainer, self._blank = trainer, self.blank_records(trainer)
         weights = network_digest(pl_module)
         job = (self._blank.name, self._blank.stage, self._blank.settings, weights, __version__)
-        self._blank.settings |= _provenance(trainer, pl_module, weights)
+        self._blank.settings |= provenance(trainer, pl_module, weights)
         root = Path(trainer.default_root_dir) / "unfinished"
         self._passes = [Pass(ids, Journal(root / digest(*job, n))) for n, ids in enumerate(evaluation_ids(trainer))]
         totals = [min(run.ids.total or 0, self.max_samples or 2**62) for run in self._passes]
@@ -266,21 +263,3 @@ class RecordingCallback(Callback, ABC):
 def _batches(trainer: Trainer, loader: int) -> float:
     counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
     return counts[loader]
-
-
-def _provenance(trainer: Trainer, module: LightningModule, weights: str) -> dict[str, Any]:
-    data = datamodule(trainer)
-    return {
-        "model": describe(getattr(module, "network", module)),
-        "weights_digest": weights,
-        "checkpoint": trainer.ckpt_path and str(trainer.ckpt_path),
-        "epoch": trainer.current_epoch,
-        "data": None if data is None else describe(data),
-        "devices": f"{trainer.world_size} × {module.device.type}",
-        "versions": {
-            "flashover": __version__,
-            "torch": str(torch.__version__),
-            "lightning": lightning.__version__,
-            "python": platform.python_version(),
-        },
-    }

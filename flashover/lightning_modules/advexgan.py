@@ -17,6 +17,7 @@ from flashover.errors import InputError, require
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, RunSchedule, scheduled
 from flashover.networks import load_network
+from flashover.networks.outputs import in_parts
 from flashover.reports import pictures, plots
 from flashover.runs.outputs import class_names, log_folder, tensorboards
 from flashover.runs.sample_ids import stage_name
@@ -76,13 +77,8 @@ class AdvExGAN(ClassifierModule):
         require(mode in ("frozen", "joint", "adversarial"), f"There is no mode {mode!r}.")
         require(audit_samples > 0, "audit_samples must be above zero.")
         self.automatic_optimization = False
-        self.generator, self.mode, self.eps, self.target, self.audit_samples = (
-            generator,
-            mode,
-            eps,
-            target,
-            audit_samples,
-        )
+        self.generator, self.mode, self.eps, self.target = generator, mode, eps, target
+        self.audit_samples = audit_samples
         self.loss, self.confidence, self.alpha, self.p, self.floor = loss, confidence, alpha, p, floor
         self.optimizer, self.classifier_optimizer, self.scheduler = optimizer, classifier_optimizer, scheduler
         self._keeps_classifier = classifier is not None and mode == "frozen"
@@ -137,9 +133,8 @@ class AdvExGAN(ClassifierModule):
             fooling = 1 - likelihood if targeted else likelihood
         if not self.alpha:
             return fooling
-        return fooling + self.alpha * torch.linalg.vector_norm(outputs.float().flatten(1), self.p, 1).clamp_min(
-            self.floor
-        )
+        size = torch.linalg.vector_norm(outputs.float().flatten(1), self.p, 1)
+        return fooling + self.alpha * size.clamp_min(self.floor)
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         images, labels = self.labelled(batch)
@@ -220,8 +215,9 @@ class AdvExGAN(ClassifierModule):
         images, labels = self.labelled(batch)
         ids = self._ids[dataloader_idx].next(len(images))
         anchors = self._anchors(images, labels, ids.indices.to(self.device))
-        outputs = self.generator(images, anchors)
-        right, fooled_as = self(images).argmax(1) == labels, self(self.perturbed(images, outputs)).argmax(1)
+        outputs = in_parts(self.generator, images, anchors)
+        right = in_parts(self, images).argmax(1) == labels
+        fooled_as = in_parts(self, self.perturbed(images, outputs)).argmax(1)
         figures = {
             "accuracy": right,
             "generator_accuracy": right & (fooled_as == labels),

@@ -18,6 +18,7 @@ from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, scheduled
 from flashover.networks.checkpoints import load_weights_file
 from flashover.networks.normalised import ImageClassifier, Normalised
+from flashover.networks.outputs import in_parts
 from flashover.runs.outputs import log_folder, save_checkpoint
 
 
@@ -69,13 +70,8 @@ class Victim(ClassifierModule):
         super().__init__(network if mean is None or std is None else Normalised(network, mean, std), mixed_precision)
         self.untrained = weights is None and isinstance(network, ImageClassifier) and network.training
         self.optimizer, self.scheduler, self.label_smoothing = optimizer, scheduler, label_smoothing
-        self.attack, self.trades, self.attack_warmup, self.robust_samples = (
-            attack,
-            trades,
-            attack_warmup,
-            robust_samples,
-        )
-        self.robust_eps = robust_eps
+        self.attack, self.trades, self.attack_warmup = attack, trades, attack_warmup
+        self.robust_samples, self.robust_eps = robust_samples, robust_eps
         self.best_path: Path | None = None
         self._best_robust = -1.0
         self._attacked: PreparedModel | None = None
@@ -116,7 +112,7 @@ class Victim(ClassifierModule):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         inputs, labels = self.labelled(batch)
-        ids, logits = self._ids[dataloader_idx].next(len(inputs)), self(inputs).float()
+        ids, logits = self._ids[dataloader_idx].next(len(inputs)), in_parts(self, inputs).float()
         loss = F.cross_entropy(logits, labels, reduction="none")
         self.add_to_means(dataloader_idx, ids.counts, accuracy=logits.argmax(1) == labels, loss=loss)
         if self.attack is not None and self.trainer.state.fn == "fit":
@@ -157,6 +153,5 @@ class Victim(ClassifierModule):
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
     """KL(clean ‖ attacked), as a column."""
-    return F.kl_div(attacked.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True).sum(
-        1, keepdim=True
-    )
+    terms = F.kl_div(attacked.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True)
+    return terms.sum(1, keepdim=True)

@@ -34,13 +34,8 @@ class HubModel(nn.Module):
         small_stem: bool = False,
     ) -> None:
         super().__init__()
-        self.name, self.classes, self.pretrained, self.size, self.small_stem = (
-            name,
-            classes,
-            pretrained,
-            size,
-            small_stem,
-        )
+        self.name, self.classes, self.pretrained = name, classes, pretrained
+        self.size, self.small_stem = size, small_stem
         library, _, model = name.partition("/")
         try:
             load = {"timm": self._from_timm, "torchvision": self._from_torchvision}.get(library)

@@ -1,8 +1,9 @@
-"""Finding the logits in what a classifier returns."""
+"""Getting a network's outputs, and finding a classifier's logits among them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flashover.errors import InputError
@@ -28,3 +29,9 @@ def logits_in(output: Any, samples: int) -> Tensor:
             "It must return (samples, classes), with two classes or more."
         )
     return output
+
+
+def in_parts(network: Callable[..., Tensor], *batch: Tensor) -> Tensor:
+    """A network's outputs for a batch, from parts that fit a CPU's cache or a GPU's memory."""
+    size = 64 if batch[0].is_cpu else 1024
+    return torch.cat([network(*part) for part in zip(*(tensor.split(size) for tensor in batch), strict=True)])

@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 import torch
 from scipy import stats
@@ -9,11 +7,9 @@ from flashover.attacks import APGD, PGD, Audit, CarliniWagnerL2, MinimumNorm, Pr
 from flashover.attacks.engine import graphs, loop, randomness, tuning
 from flashover.attacks.engine.isolation import isolated
 from flashover.attacks.engine.space import Space
-from flashover.attacks.engine.subpixel import SubpixelConv
 from flashover.networks import ResNet8
-from tests.support import Around
+from tests.support import Around, exact_distances, linear_problem, needs_cuda
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STEPPED = [
     PGD(0.1, steps=20),
     APGD(0.1, steps=20),
@@ -38,18 +34,6 @@ def prepared(model, inputs):
     found = PreparedModel(model)
     found.tune_now(inputs)
     return found
-
-
-@pytest.mark.parametrize(
-    ("channels", "kernel", "stride", "padding"),
-    [c for c in itertools.product([1, 3, 8], [1, 3, 4, 7], [1, 2, 3], [0, 1, 3]) if c[3] < c[1]],
-)
-def test_subpixel_gradient_is_autograds(channels, kernel, stride, padding):
-    conv = nn.Conv2d(channels, 5, kernel, stride, padding).double().requires_grad_(False)
-    x = torch.rand(2, channels, 13, 10, dtype=torch.float64, requires_grad=True)
-    upstream = torch.randn_like(conv(x))
-    ours, theirs = (torch.autograd.grad(f(x), x, upstream)[0] for f in (SubpixelConv(conv), conv))
-    assert torch.allclose(ours, theirs)
 
 
 def test_the_copy_folds_every_batch_norm_and_agrees():
@@ -98,6 +82,39 @@ def test_reduced_precision_finds_the_same_distances(model, digits, monkeypatch):
     assert CarliniWagnerL2(2, 50, 1.0, finish=False)(found, *digits).success.sum() >= (
         CarliniWagnerL2(2, 50, 1.0, finish=False)(PreparedModel(model, fast=False), *digits).success.sum() - 1
     )
+
+
+@pytest.mark.parametrize("make", [PGD, APGD, Audit])
+def test_reduced_precision_hides_no_narrow_success(make):
+    model, inputs, labels = linear_problem(classes=2, samples=1)
+    # A class far below gives the logits a spread that the perturbation does not change.
+    wide = Around(model, after=lambda z: nn.functional.pad(z, (0, 3), value=-20))
+    found = prepared(wide, inputs)
+    found.resolution, lead = 2**-7, 0.15 * nn.functional.one_hot(labels, 5)
+    found.coarse = lambda x: wide(x) + lead
+    eps = 1.02 * float(exact_distances(model, inputs, labels, "linf"))
+    result = make(eps)(found, inputs, labels)
+    assert result.success.all()
+    assert found.coarse(result.adversarial).argmax(1) == labels
+
+
+def test_reduced_precision_does_not_blur_a_tiny_distance():
+    model, inputs, labels = linear_problem(classes=2, samples=8)
+    wide = Around(model, after=lambda z: nn.functional.pad(z, (0, 3), value=-200))
+    found = prepared(wide, inputs)
+    found.resolution, tilt = 2**-7, torch.randn(64, 5) / 3
+    found.coarse = lambda x: wide(x) + x.flatten(1) @ tilt
+    exact = MinimumNorm()(PreparedModel(wide, fast=False), inputs, labels).distance
+    assert torch.allclose(MinimumNorm()(found, inputs, labels).distance, exact, rtol=0.01)
+
+
+def test_groups_change_no_outcome(model, digits, monkeypatch):
+    whole = PGD(0.1)(model, *digits)
+    monkeypatch.setattr("flashover.attacks.trial.group_size", lambda *_: 7)
+    grouped = PGD(0.1)(model, *digits)
+    assert torch.equal(grouped.success, whole.success)
+    assert torch.equal(grouped.queries, whole.queries)
+    assert torch.allclose(grouped.distance, whole.distance)
 
 
 def test_a_failed_compilation_keeps_the_eager_copy(model, digits, monkeypatch):
@@ -157,6 +174,18 @@ def test_cuda_agrees_with_the_cpu(attack, model, digits, caplog):
     assert "cannot be captured" not in caplog.text
     assert (result.success.cpu() != expected.success).sum() <= 3
     assert torch.equal(model.cpu()(result.adversarial.cpu()).argmax(1), result.adversarial_prediction.cpu())
+
+
+@needs_cuda
+def test_a_gpu_that_runs_out_of_memory_gives_the_same_answer(model, digits):
+    def greedy(x):
+        torch.empty(len(x) * torch.cuda.mem_get_info()[1] // 20, dtype=torch.uint8, device="cuda")
+        return x
+
+    model, inputs, labels = model.cuda(), digits[0].cuda(), digits[1].cuda()
+    found = PreparedModel(Around(model, greedy), fast=False)
+    assert (PGD(0.1)(found, inputs, labels).success != PGD(0.1)(model, inputs, labels).success).sum() <= 1
+    assert found.capacity < 20
 
 
 @needs_cuda

@@ -11,6 +11,7 @@ from flashover.attacks.speech.losses import LOSSES, Frames
 from flashover.attacks.speech.prepared import PreparedRecogniser
 from flashover.networks.alphabet import Alphabet
 from flashover.networks.recognisers import HubRecogniser
+from tests.support import needs_cuda
 from tests.tiny_speech import clip, recogniser
 
 # Three frames over (blank, A, B). The target is "A" along the path (blank, A, A), and the truth is "B".
@@ -158,6 +159,13 @@ def test_a_clip_does_not_depend_on_its_batch_mates(together):
         (alone,) = attack(recogniser(), [waveform], targets="AB")
         assert result.success
         assert (result.adversarial - alone.adversarial).abs().max() <= 2 / 32768
+
+
+@needs_cuda
+def test_clips_on_a_gpu_decode_to_the_target_on_the_cpu():
+    clips = [clip(0.3, 1).cuda(), clip(0.7, 2).cuda()]
+    results = SpeechAttack(start_db=-20, steps=100)(recogniser().cuda(), clips, targets="AB")
+    assert [heard(recogniser(), result.adversarial.cpu()) for result in results] == ["AB", "AB"]
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from flashover.datamodules import MNISTSample
 from flashover.errors import InputError
 from flashover.lightning_modules import Victim
 from flashover.networks import CNNet
-from tests.support import QUIET, board, cli, finish, only, rows, same_weights, start, trainer
+from tests.support import ACCELERATORS, QUIET, board, cli, finish, only, rows, same_weights, start, trainer
 
 
 class Theirs(LightningModule):
@@ -190,10 +190,22 @@ def outcomes(root):
     return [[row[column] for column in columns] for row in rows(only(root, "samples.csv"))]
 
 
-@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_101_samples_on_two_processes(nodes, checkpoint):
+GLOO = ("--trainer.strategy=DDPStrategy", "--trainer.strategy.process_group_backend=gloo")
+SET_UPS = [
+    pytest.param(1, ["--trainer.strategy=ddp", "--trainer.devices=2"], id="two processes"),
+    pytest.param(2, [*GLOO, "--trainer.devices=1"], id="two nodes", marks=pytest.mark.slow),
+    pytest.param(1, ["--trainer.strategy=ddp", "--trainer.devices=1"], id="one rank", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.parametrize(("nodes", "options"), SET_UPS)
+def test_101_samples_under_ddp(nodes, options, accelerator, checkpoint):
+    """On a GPU, the one rank runs under NCCL, and the two nodes share the card, which only gloo allows."""
+    if accelerator == "cuda" and "--trainer.devices=2" in options and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     command = ["test", f"--ckpt_path={checkpoint}", *ODD_RUN, *QUIET, "--trainer.default_root_dir=two"]
-    command += ["--trainer.strategy=ddp", f"--trainer.devices={2 // nodes}", f"--trainer.num_nodes={nodes}"]
+    command += [*options, f"--trainer.num_nodes={nodes}", f"--trainer.accelerator={accelerator}"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         torchrun = [
             "-m",
@@ -205,7 +217,7 @@ def test_101_samples_on_two_processes(nodes, checkpoint):
     launchers = [[*torchrun, f"--node-rank={rank}"] for rank in (0, 1)] if nodes == 2 else [[]]
     for process in [start(*command, launcher=launcher) for launcher in launchers]:
         finish(process)
-    one = cli("test", f"--ckpt_path={checkpoint}", *ODD_RUN)
+    one = cli("test", f"--ckpt_path={checkpoint}", *ODD_RUN, accelerator=accelerator)
     assert len(outcomes("two")) == 101
     assert outcomes("two") == outcomes(one)
     accuracy = [board(only(root, "version_0")).Scalars("test/accuracy")[0].value for root in ("two", one)]

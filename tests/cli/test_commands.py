@@ -10,7 +10,7 @@ import yaml
 from flashover.cli import main
 from flashover.cli.recipes import shipped
 from flashover.networks import load_network
-from tests.support import REPOSITORY, board, cli, only, rows, same_weights, weights
+from tests.support import ACCELERATORS, REPOSITORY, board, cli, only, rows, same_weights, weights
 
 TINY = ("--trainer.max_epochs=1", "--trainer.limit_train_batches=2", "--trainer.limit_val_batches=1")
 
@@ -171,22 +171,13 @@ HEAVY = ("vgg16", "googlenet", "resnet18", "cifar10/extraction", "cifar10/trades
         if "speech" not in name
     ],
 )
-def test_every_recipe_runs_at_small_size(recipe, checkpoint):
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_every_recipe_runs_at_small_size(recipe, accelerator, checkpoint):
     config = yaml.safe_load(shipped()[recipe].read_text(encoding="utf-8"))
     data = small_cifar("data") if recipe.startswith("cifar10") else ["--data=MNISTSample"]
     if "model" not in config:
-        assert (
-            len(
-                rows(
-                    next(
-                        cli("test", f"--config={recipe}", f"--ckpt_path={checkpoint}", "--max_samples=2").rglob(
-                            "samples.csv"
-                        )
-                    )
-                )
-            )
-            >= 2
-        )
+        options = f"--config={recipe}", f"--ckpt_path={checkpoint}", "--max_samples=2"
+        assert len(rows(next(cli("test", *options, accelerator=accelerator).rglob("samples.csv")))) >= 2
         return
     if recipe.startswith("cifar10"):
         checkpoint = only(
@@ -202,13 +193,10 @@ def test_every_recipe_runs_at_small_size(recipe, checkpoint):
         ],
     }[config["model"]["class_path"]]
     sizes = ["--data.batch_size=4", "--data.eval_batch_size=2"]
-    last = only(cli("fit", f"--config={recipe}", *data, *needs, *sizes, *TINY), "last.ckpt")
+    last = only(cli("fit", f"--config={recipe}", *data, *needs, *sizes, *TINY, accelerator=accelerator), "last.ckpt")
     assert torch.load(last)["global_step"] >= 2
-    assert (
-        load_network(last)(torch.rand(2, *((3, 32, 32) if recipe.startswith("cifar10") else (1, 28, 28))))
-        .isfinite()
-        .all()
-    )
+    shape = (3, 32, 32) if recipe.startswith("cifar10") else (1, 28, 28)
+    assert load_network(last)(torch.rand(2, *shape)).isfinite().all()
 
 
 @pytest.mark.slow

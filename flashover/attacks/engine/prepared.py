@@ -107,12 +107,12 @@ class PreparedModel:
     def logits(self, inputs: Tensor, network: Network | None = None) -> Tensor:
         """The judge's logits, or another network's, for any number of inputs."""
 
-        def in_parts() -> Tensor:
+        def by_capacity() -> Tensor:
             # A model may write into its input.
             return torch.cat([(network or self.judge)(part.clone()) for part in inputs.split(self.capacity)])
 
         with torch.no_grad():
-            return self.within_memory(in_parts, len(inputs))
+            return self.within_memory(by_capacity, len(inputs))
 
     def within_memory(self, work: Callable[[], T], rows: int) -> T:
         """What `work` gives, with `capacity` lowered for good if its `rows` run out of memory."""

@@ -13,6 +13,7 @@ from flashover.attacks.engine.goal import Goal, others
 from flashover.attacks.engine.graphs import Step
 from flashover.attacks.engine.loop import iterate
 from flashover.attacks.engine.prepared import Network, PreparedModel
+from flashover.attacks.engine.ranking import lowest_of_each
 from flashover.attacks.engine.rows import Rows
 from flashover.attacks.engine.space import Space
 
@@ -256,18 +257,3 @@ class Search:
         slot = rows.slot[winners]
         self.best.index_copy_(0, slot, rows.best.index_select(0, winners))
         self.score.index_copy_(0, slot, score[winners])
-
-
-def rank_within(slot: Tensor, score: Tensor) -> Tensor:
-    """Each row's place, from 0, among the rows of its sample when they are sorted by `score`."""
-    order = score[:, 0].argsort(stable=True)
-    order = order[slot[order].argsort(stable=True)]
-    grouped = slot[order]
-    places = torch.arange(len(slot), device=slot.device) - torch.searchsorted(grouped, grouped)
-    return torch.empty_like(places).scatter_(0, order, places)
-
-
-def lowest_of_each(slot: Tensor, score: Tensor) -> Tensor:
-    """The index of each sample's lowest-scoring row, in the order of the samples."""
-    lowest = (rank_within(slot, score) == 0).nonzero()[:, 0]
-    return lowest[slot[lowest].argsort()]

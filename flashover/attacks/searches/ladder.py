@@ -3,8 +3,9 @@
 import torch
 
 from flashover.attacks.engine import norms, randomness
+from flashover.attacks.engine.ranking import lowest_of_each
 from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search, lowest_of_each
+from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.annealing import cosine
 
 _RUNGS, _STEPS = 6, 12

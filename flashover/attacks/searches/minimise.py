@@ -4,19 +4,12 @@ import torch
 from torch import Tensor
 
 from flashover.attacks.engine import norms
+from flashover.attacks.engine.ranking import leaders, lowest_of_each
 from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search, lowest_of_each, rank_within
+from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.boundary import walk
 from flashover.attacks.searches.ladder import climb_ladder, hovering
 from flashover.attacks.searches.primal_dual import explore
-
-
-def leaders(rows: Rows, cost: Tensor, most: int, within: float) -> Rows:
-    """Each sample's `most` cheapest rows, among those that cost at most `within` times its cheapest."""
-    lowest = cost.new_zeros(int(rows.slot.max()) + 1 if len(rows) else 0)
-    lowest.scatter_reduce_(0, rows.slot, cost[:, 0], "amin", include_self=False)
-    rank = rank_within(rows.slot, cost)
-    return rows[(rank == 0) | ((rank < most) & (cost[:, 0] <= within * lowest[rows.slot]))]
 
 
 def promise(rows: Rows) -> Tensor:

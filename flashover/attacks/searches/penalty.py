@@ -33,9 +33,9 @@ def bisect_weight(rows: Rows, minimise: Callable[[Rows], Rows], first: float, ro
 def abort_if_stalled(rows: Rows, loss: Tensor, steps: int, checks: int = 10) -> None:
     """At each of the `checks`, ends the rows whose loss fell by less than 1e-4 of itself.
 
-    Unless they `must_converge`, it also ends those that have shown what their weight can do: too small, if at their pace
-    they would not reach the boundary in the steps that are left; or large enough, if they have fooled the model and
-    come less than 1% closer.
+    Unless they `must_converge`, it also ends those that have shown what their weight can do: too small, if at their
+    pace they would not reach the boundary in the steps that are left; or large enough, if they have fooled the model
+    and come less than 1% closer.
     """
     period = max(1, steps // checks)
     due = rows.age % period == 0

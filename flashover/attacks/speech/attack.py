@@ -1,7 +1,7 @@
 """Making a CTC recogniser write a chosen text (Carlini and Wagner 2018)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -19,7 +19,8 @@ from flashover.attacks.speech.alignments import Alignment, align, spelled_out
 from flashover.attacks.speech.decoding import Decoder
 from flashover.attacks.speech.losses import LOSSES, Frames, LossName, Scores, default_kappa
 from flashover.attacks.speech.prepared import PreparedRecogniser
-from flashover.attacks.speech.referee import SpeechGoal, decibels, error_rates, sixteen_bit
+from flashover.attacks.speech.referee import SpeechGoal, sixteen_bit
+from flashover.attacks.speech.result import Clip, ClipResult, verdict
 from flashover.errors import InputError, require
 from flashover.networks.recognisers import Recogniser
 
@@ -27,33 +28,6 @@ from flashover.networks.recognisers import Recogniser
 _STEP_SAMPLES = 2_000_000
 # A clip that has not been fooled after this many steps gets a larger radius, and again after each as many more.
 _GROW_EVERY = 60
-
-
-@dataclass(frozen=True)
-class ClipResult:
-    """One clip's outcome. A clip that held has its clean audio; one that was left out has only its `problem`."""
-
-    problem: str | None = None
-    adversarial: Tensor = field(default_factory=lambda: torch.empty(0), repr=False)
-    success: bool = False
-    distance: float = torch.inf
-    queries: int = 0
-    truth: str = ""
-    target: str | None = None
-    clean_text: str = ""
-    text: str = ""
-    figures: dict[str, float | str | bool] = field(default_factory=dict)
-
-
-@dataclass
-class _Clip:
-    clean: Tensor
-    clean_logits: Tensor
-    goal: SpeechGoal
-    path: Tensor | None = None
-
-    def tokens(self, text: str | None) -> list[int]:
-        return self.goal.alphabet.encode(text or "")
 
 
 @dataclass(frozen=True)
@@ -114,20 +88,20 @@ class SpeechAttack(Settings):
         texts = [None] * len(waveforms) if transcripts is None else transcripts
         aims = [targets] * len(waveforms) if targets is None or isinstance(targets, str) else targets
         results: dict[int, ClipResult] = {}
-        clips: dict[int, _Clip] = {}
+        clips: dict[int, Clip] = {}
         with isolated(prepared.model, waveforms[0].device if len(waveforms) else torch.device("cpu"), 0):
             for number, given in enumerate(zip(waveforms, texts, aims, strict=True)):
                 try:
                     clips[number] = self._clip(prepared, *given)
                 except InputError as error:
                     results[number] = ClipResult(problem=str(error))
-            ends = self._search(prepared, list(clips.values())) if clips else None
-            for row, (number, clip) in enumerate(clips.items()):
-                assert ends is not None
-                results[number] = self._verdict(prepared, clip, ends[row : row + 1])
+            if clips:
+                ends = self._search(prepared, list(clips.values()))
+                for (number, clip), example, calls in zip(clips.items(), ends.best, ends.calls, strict=True):
+                    results[number] = verdict(prepared, clip, example, int(calls), self.norm)
         return [results[number] for number in range(len(waveforms))]
 
-    def _clip(self, model: PreparedRecogniser, waveform: Tensor, transcript: str | None, target: str | None) -> _Clip:
+    def _clip(self, model: PreparedRecogniser, waveform: Tensor, transcript: str | None, target: str | None) -> Clip:
         require(waveform.ndim == 1 and waveform.is_floating_point(), "it must be one channel of floats")
         require(len(waveform), "it is empty")
         require(waveform.abs().max() <= 1, "it holds NaN, or values outside [-1, 1]")
@@ -144,9 +118,9 @@ class SpeechAttack(Settings):
             needed = len(spelled_out(alphabet.encode(target), alphabet.blank))
             require(needed <= len(logits), f"its target needs {needed} frames, and it has {len(logits)}")
         truth = alphabet.spoken(transcript) if transcript else decoding.greedy(logits, alphabet)
-        return _Clip(clean, logits, SpeechGoal(alphabet, truth, target, self.error_rate, self.decoder, self.beam_width))
+        return Clip(clean, logits, SpeechGoal(alphabet, truth, target, self.error_rate, self.decoder, self.beam_width))
 
-    def _loss(self, clip: _Clip, logits: Tensor, opening: bool) -> Tensor:
+    def _loss(self, clip: Clip, logits: Tensor, opening: bool) -> Tensor:
         blank, target, space = clip.goal.alphabet.blank, clip.tokens(clip.goal.target), clip.goal.alphabet.space
         # Recognisers close their last word with a space, and are easier to steer if they may.
         if target and space is not None and len(spelled_out(target, blank)) < len(logits):
@@ -162,7 +136,7 @@ class SpeechAttack(Settings):
         kappa = default_kappa(self.loss, self.on) if self.kappa is None else self.kappa
         return LOSSES["ctc" if opening and self.targeted else self.loss](frames, kappa)
 
-    def _search(self, model: PreparedRecogniser, clips: list[_Clip]) -> Rows:
+    def _search(self, model: PreparedRecogniser, clips: list[Clip]) -> Rows:
         def step(r: Rows) -> None:
             live = [clips[slot] for slot in r.slot.tolist()]
             x = sixteen_bit(r.clean + r.delta).requires_grad_()
@@ -212,39 +186,3 @@ class SpeechAttack(Settings):
         each = torch.minimum(r.radius, r.first_radius) / (1 if self.norm == "linf" else r.samples.sqrt())
         delta = r.delta - self.rate * each * mean * pace
         r.delta = norms.project(delta, r.radius, self.norm) if self.mode == "bounded" else delta
-
-    def _verdict(self, model: PreparedRecogniser, clip: _Clip, end: Rows) -> ClipResult:
-        goal, adversarial = clip.goal, end.best[0, : len(clip.clean)].clone()
-        logits, delta = model.judge(adversarial), adversarial - clip.clean
-        success = goal.holds(logits)
-        texts = {
-            "greedy": decoding.greedy(logits, goal.alphabet),
-            "beam": decoding.beam(logits, goal.alphabet, self.beam_width),
-        }
-        by_beam = self.decoder == "beam" or (self.decoder == "either" and not goal.met_by(texts["greedy"]))
-        text = texts["beam" if by_beam else "greedy"]
-        wer, cer = error_rates(text, goal.truth if goal.target is None else goal.target)
-        tokens = logits.argmax(1).unique_consecutive()
-        figures: dict[str, float | str | bool] = {
-            "greedy_success": goal.met_by(texts["greedy"]),
-            "beam_success": goal.met_by(texts["beam"]),
-            "beam_prediction": texts["beam"],
-            "wer": wer,
-            "cer": cer,
-            "decoder_score": float(
-                decoding.log_likelihood(logits, tokens[tokens != goal.alphabet.blank].tolist(), goal.alphabet.blank)
-            ),
-            "snr_db": -decibels(delta.norm() / clip.clean.norm()),
-            "peak_db": decibels(delta.abs().max() / clip.clean.abs().max()),
-        }
-        return ClipResult(
-            adversarial=adversarial,
-            success=success,
-            distance=float(norms.size(delta[None], self.norm)) if success else torch.inf,
-            queries=int(end.calls) + 1,
-            truth=goal.truth,
-            target=goal.target,
-            clean_text=decoding.greedy(clip.clean_logits, goal.alphabet),
-            text=text,
-            figures=figures,
-        )

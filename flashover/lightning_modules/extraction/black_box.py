@@ -84,7 +84,6 @@ class BlackBox:
         self.victim, self.classes, self.batch_size = victim, classes, batch_size
         self.device = next(victim.parameters(), torch.empty(0)).device if isinstance(victim, nn.Module) else device
         self.folder = cache / digest(victim_digest(victim), name)
-        self.paid = 0
         self._answers: dict[str, Tensor] = {}
         for path in self.folder.glob("answers-*.pt"):
             stored = read_tensors(path)
@@ -117,7 +116,6 @@ class BlackBox:
             answers = torch.as_tensor(raw).detach().cpu()
         except Exception as error:  # a remote victim fails in its own ways
             raise InputError(f"The victim failed: {error!r}. {self._kept()}") from error
-        self.paid += len(images)
         if answers.shape == (len(images),):
             known = (answers == answers.long()) & (answers >= 0) & (answers < self.classes)
             return F.one_hot(answers.long() * known, self.classes).float().where(known[:, None], torch.nan)

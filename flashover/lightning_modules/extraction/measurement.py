@@ -11,6 +11,7 @@ from flashover.files import new_folder
 from flashover.lightning_modules.extraction import head
 from flashover.lightning_modules.extraction.black_box import BlackBox
 from flashover.networks.hub import last_linear
+from flashover.networks.outputs import in_parts
 from flashover.reports.extraction import ExtractionRecord
 from flashover.reports.summary import share
 from flashover.runs.outputs import gathered, log_folder, log_shared
@@ -71,11 +72,10 @@ class Measurement:
             record.write(new_folder(folder / stage / "extraction"))
 
     def _predict(self, images: Tensor, labels: Tensor) -> Tensor:
-        parts = images.split(64 if images.device.type == "cpu" else 512)
         if not self.student.align:
-            return torch.cat([self.student(part) for part in parts]).argmax(1).cpu()
+            return in_parts(self.student, images).argmax(1).cpu()
         with head.recording_features(self.student.network) as features:
-            logits = torch.cat([self.student(part) for part in parts])
+            logits = in_parts(self.student, images)
         self.features.append((torch.cat(features).cpu(), labels))
         return logits.argmax(1).cpu()
 

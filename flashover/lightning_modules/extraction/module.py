@@ -23,6 +23,7 @@ from flashover.lightning_modules.extraction.views import Views
 from flashover.lightning_modules.schedules import OneCycle, scheduled
 from flashover.networks import load_network
 from flashover.networks.hub import last_linear
+from flashover.networks.outputs import in_parts
 from flashover.runs.batches import inputs_and_labels
 from flashover.runs.loaders import evaluation_loader, training_loader
 from flashover.runs.outputs import datamodule, from_rank_zero, log_shared, patient_group
@@ -105,20 +106,12 @@ class Extraction(ClassifierModule):
         self.budget, self.answer, self.top_k, self.decimals = budget, answer, top_k, decimals
         self.pool, self.pool_data, self.pool_limit = pool and str(Path(pool).absolute()), pool_data, pool_limit
         self.selection, self.rounds, self.first_share, self.candidates = selection, rounds, first_share, candidates
-        self.text_encoder, self.fit_head, self.held_out, self.temperature = (
-            text_encoder,
-            fit_head,
-            held_out,
-            temperature,
-        )
+        self.text_encoder, self.fit_head = text_encoder, fit_head
+        self.held_out, self.temperature = held_out, temperature
         self.views, self.optimizer, self.scheduler = views, optimizer, scheduler
         self.transfer_eps, self.transfer_samples, self.align = transfer_eps, transfer_samples, align
-        self.cache, self.victim_name, self.query_batch_size = (
-            cache and str(Path(cache).absolute()),
-            victim_name,
-            query_batch_size,
-        )
-        self.seed = seed
+        self.cache, self.victim_name = cache and str(Path(cache).absolute()), victim_name
+        self.query_batch_size, self.seed = query_batch_size, seed
         choice = (selection, rounds, first_share, candidates, text_encoder, fit_head)
         self.plan = QueryPlan(budget, *choice, int(held_out * budget), seed)
         self.disclosure = Disclosure(answer, top_k, decimals)
@@ -181,7 +174,7 @@ class Extraction(ClassifierModule):
 
     def _student_logits(self, images: Tensor) -> Tensor:
         with isolated(self.network, self.device, 0), torch.no_grad(), self.training_precision():
-            return self(images.to(self.device) / 255).float().cpu()
+            return in_parts(self, images.to(self.device) / 255).float().cpu()
 
     def _read_pool(self, data: LightningDataModule, shape: torch.Size) -> Pool:
         if self.pool is not None:

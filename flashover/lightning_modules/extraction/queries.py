@@ -125,8 +125,8 @@ class Inquiry:
         return torch.full((len(self.pool),), torch.inf).index_put_((rows,), rank(logits, self._noise(number, 1)[rows]))
 
     def _logits(self, rows: Tensor) -> Tensor:
-        size = 64 if self.trainer.strategy.root_device.type == "cpu" else 512
-        return torch.cat([self.run_student(self.pool.images[part]) for part in rows.split(size)])
+        parts = rows.split(1024)  # an image is turned into floats only when its turn is near
+        return torch.cat([self.run_student(self.pool.images[part]) for part in parts])
 
     def _pool_features(self) -> Tensor:
         """What the student's last layer sees of each image that matters, worked out once."""

@@ -1,0 +1,29 @@
+"""Ranking the rows of each sample among themselves."""
+
+import torch
+from torch import Tensor
+
+from flashover.attacks.engine.rows import Rows
+
+
+def rank_within(slot: Tensor, score: Tensor) -> Tensor:
+    """Each row's place, from 0, among the rows of its sample when they are sorted by `score`."""
+    order = score[:, 0].argsort(stable=True)
+    order = order[slot[order].argsort(stable=True)]
+    grouped = slot[order]
+    places = torch.arange(len(slot), device=slot.device) - torch.searchsorted(grouped, grouped)
+    return torch.empty_like(places).scatter_(0, order, places)
+
+
+def lowest_of_each(slot: Tensor, score: Tensor) -> Tensor:
+    """The index of each sample's lowest-scoring row, in the order of the samples."""
+    lowest = (rank_within(slot, score) == 0).nonzero()[:, 0]
+    return lowest[slot[lowest].argsort()]
+
+
+def leaders(rows: Rows, cost: Tensor, most: int, within: float) -> Rows:
+    """Each sample's `most` cheapest rows, among those that cost at most `within` times its cheapest."""
+    lowest = cost.new_zeros(int(rows.slot.max()) + 1 if len(rows) else 0)
+    lowest.scatter_reduce_(0, rows.slot, cost[:, 0], "amin", include_self=False)
+    rank = rank_within(rows.slot, cost)
+    return rows[(rank == 0) | ((rank < most) & (cost[:, 0] <= within * lowest[rows.slot]))]

@@ -1,0 +1,74 @@
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from flashover.attacks.engine import kernels
+from flashover.attacks.engine.precision import mixed
+from flashover.attacks.engine.subpixel import SubpixelConv
+
+needs_onednn = pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN on x86")
+
+
+def assert_stands_in(kernel, layer, x, tolerance):
+    """With an in-place ReLU behind it, as many networks have."""
+    x.requires_grad_()
+    assert kernel.pays_for(x)
+    ours, theirs = kernel(x), layer(x)
+    assert torch.allclose(ours.to(x.dtype), theirs, atol=tolerance)
+    upstream = torch.randn_like(theirs) * (theirs.abs() > tolerance)
+    ours, theirs = (torch.autograd.grad(y.relu_(), x, upstream.to(y.dtype))[0] for y in (ours, theirs))
+    assert torch.allclose(ours, theirs, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding"),
+    [c for c in itertools.product([1, 3, 8], [1, 3, 4, 7], [1, 2, 3], [0, 1, 3]) if c[3] < c[1]],
+)
+def test_subpixel_gradient_is_autograds(channels, kernel, stride, padding):
+    conv = nn.Conv2d(channels, 5, kernel, stride, padding).double().requires_grad_(False)
+    assert_stands_in(SubpixelConv(conv), conv, torch.rand(2, channels, 13, 10, dtype=torch.float64), 1e-9)
+
+
+def test_a_first_layer_can_pass_its_gradient_in_half_precision():
+    conv = nn.Conv2d(3, 16, 7, 2, 3).requires_grad_(False)
+    assert_stands_in(SubpixelConv(conv, torch.bfloat16), conv, torch.rand(2, 3, 20, 20), 0.02)
+
+
+@needs_onednn
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(64, 300), (4, 17, 300)])
+def test_dense_is_the_linear_layer(shape, bias):
+    layer = nn.Linear(300, 100, bias).requires_grad_(False)
+    strided = torch.randn(*shape[:-1], 600)[..., ::2]
+    assert_stands_in(kernels.Dense(layer), layer, strided, 1e-4)
+
+
+@needs_onednn
+@pytest.mark.parametrize(("before", "after", "kernel", "bias"), [(96, 130, 3, True), (400, 300, 1, False)])
+def test_packed_convolution_is_the_convolution_at_any_size(before, after, kernel, bias):
+    conv = nn.Conv2d(before, after, kernel, padding=kernel // 2, bias=bias).requires_grad_(False)
+    assert kernels.PackedConv.suits(conv)
+    packed = kernels.PackedConv(conv)
+    for rows, height, width in ((1, 7, 5), (3, 1, 1), (2, 14, 14)):
+        assert_stands_in(packed, conv, torch.randn(rows, before, height, width), 1e-4)
+
+
+@pytest.mark.parametrize("change", [{"stride": 2}, {"padding": 0}, {"groups": 2}, {"padding_mode": "reflect"}])
+def test_other_convolutions_are_not_packed(change):
+    assert not kernels.PackedConv.suits(nn.Conv2d(256, 256, 3, **{"padding": 1} | change))
+
+
+def test_mixed_precision_puts_the_attention_flags_back():
+    def flags():
+        return torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+    before, x = flags(), torch.randn(2, 3, 9, 8)
+    with mixed("cpu", torch.bfloat16):
+        attended = nn.functional.scaled_dot_product_attention(x, x, x)
+    assert attended.dtype == torch.bfloat16
+    assert torch.allclose(attended.float(), nn.functional.scaled_dot_product_attention(x, x, x), atol=0.05)
+    with pytest.raises(ZeroDivisionError), mixed("cpu", torch.bfloat16):
+        1 / 0  # noqa: B018
+    assert flags() == before
