@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -142,7 +142,7 @@ class AttackCallback(RecordingCallback):
             shown = 0
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
-                record = Record(*(sample.index, *cells, sample.digest, extras[n]))
+                record = Record(sample.index, **cells, input_digest=sample.digest, extra=extras[n])
                 outcome.notes = tuple(dict.fromkeys(outcome.notes + result.notes)) if outcome.notes else result.notes
                 if shown < EXAMPLES_SHOWN and record.success and record.distance > 0 and not outcome.example:
                     outcome.example, shown = [sample.content[0], result.adversarial[n]], shown + 1
@@ -189,8 +189,9 @@ class AttackCallback(RecordingCallback):
             plots.publish(figure, found.folder / f"{name}.png", boards, f"{tag}/{name}", step)
 
 
-def _cells(result: AttackResult, targets: Tensor | None) -> Iterator[tuple[Any, ...]]:
-    """Each sample's fields of a Record, from `label` to `target`."""
-    names = ("labels", "clean_prediction", "adversarial_prediction", "success", "distance", "queries")
-    aims = [None] * len(result.labels) if targets is None else targets.tolist()
-    return zip(*(getattr(result, name).tolist() for name in names), aims, strict=True)
+def _cells(result: AttackResult, targets: Tensor | None) -> list[dict[str, Any]]:
+    names = ("clean_prediction", "adversarial_prediction", "success", "distance", "queries")
+    columns = {"label": result.labels.tolist()} | {name: getattr(result, name).tolist() for name in names}
+    if targets is not None:
+        columns["target"] = targets.tolist()
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
