@@ -18,10 +18,15 @@ def run(bench: Bench) -> None:
         harness.row(f"PGD on {count:,} of the ResNet's test images", shown(done.seconds), done.megabytes)
 
     print()
-    harness.header("processes, each on one core", "seconds for all 10,000", "speed-up")
+    harness.header("processes, each on one core", "all 10,000", "speed-up", "of which start-up", "speed-up without")
     cores, times = sorted(os.sched_getaffinity(0)), []
     for count in (1, 2):
         os.sched_setaffinity(0, cores[:count])
-        times.append(command(*audit, *bench.trainer_options(devices=count), OMP_NUM_THREADS="1").seconds)
-        harness.row(count, shown(times[-1]), f"{times[0] / times[-1]:.2f}×")
+        whole, start = (
+            command(*audit, *more, *bench.trainer_options(devices=count), OMP_NUM_THREADS="1").seconds
+            for more in ([], ["--trainer.limit_test_batches=0"])
+        )
+        times.append((whole, whole - start))
+        gains = [f"{first / now:.2f}×" for first, now in zip(times[0], times[-1], strict=True)]
+        harness.row(count, shown(whole), gains[0], shown(start), gains[1])
     os.sched_setaffinity(0, cores)

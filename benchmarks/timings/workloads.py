@@ -18,7 +18,7 @@ from flashover.lightning_modules import Victim
 from flashover.networks import FCNet, HubModel, ResNet8
 
 # For each, the most model calls that a peer is given at --scale 1: about 20 seconds' worth on two cores.
-ALLOWANCE = {"mlp": 1_200_000, "resnet": 50_000, "resnet-224": 800, "vit-224": 800}
+ALLOWANCE = {"mlp": 1_200_000, "resnet": 50_000, "resnet-224": 600, "vit-224": 600}
 _HUB = {"resnet-224": "timm/resnet18.a1_in1k", "vit-224": "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"}
 _PROBED = 8
 

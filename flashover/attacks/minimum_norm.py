@@ -98,6 +98,8 @@ class MinimumNorm(MinimisingAttack):
         """Independent searches for the samples that ended far away, for as long as each one gains on the last."""
         hard = _far(search, best.x, best.clean) | best.score[:, 0].isinf()
         for stream in range(round((3 if self.norm == "l1" else 2) * max(1.0, self.effort) ** 0.5)):
+            if not hard.any():
+                break
             before = best.score
             best = best_of(search, best, start_afresh(search, best[hard], self._steps(35), stream))
             hard &= ((best.score < (1 - 0.05 / self.effort) * before) | best.score.isinf())[:, 0]
@@ -107,7 +109,9 @@ class MinimumNorm(MinimisingAttack):
         """More steps for the samples whose last walk still gained much."""
         improving = (best.score < (1 - 0.08 / self.effort) * before.score)[:, 0]
         for extra in range(4):
-            if extra == 1 and improving.any():
+            if not improving.any():
+                break
+            if extra == 1:
                 search.note("Some samples were still improving at the end, so they were given more steps.")
             before = best
             best = best_of(search, best, walk(search, best[improving], self._steps(15), (0.3, 0.01)))

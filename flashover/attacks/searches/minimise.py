@@ -60,6 +60,8 @@ def cross_ridges(search: Search, *walks: Rows) -> None:
 def fool_the_rest(search: Search) -> None:
     """Longer and longer searches for the samples that nothing has fooled yet."""
     for stream, steps in enumerate((40, 80, 160), start=100):
+        if search.solved.all():
+            return
         found = best_of(search, start_afresh(search, search.rows(), steps, stream))
         settle(search, best_of(search, walk(search, found[found.score[:, 0].isfinite()], 15, (0.3, 0.01))))
 
@@ -74,6 +76,8 @@ def settle(search: Search, best: Rows, effort: float = 1) -> None:
     for rate in (0.02, 0.2, 1.0):
         reached = search.score[rows.slot]
         behind = (reached.isinf() if on_grid else reached > 1.01 * best.score)[:, 0]
+        if not behind.any():
+            return
         rows, best = rows[behind], best[behind]
         rows = walk(search, rows, 20 if on_grid else 6, (rate, rate / 4), exact=True, on_grid=on_grid)
 
