@@ -32,7 +32,7 @@ def save_tensors(content: object, path: Path) -> None:
     # In memory first: on a full disk torch.save hides the cause behind an error of its own.
     torch.save(content, buffer := io.BytesIO())
     with replacing(path) as draft:
-        draft.write_bytes(buffer.getbuffer())
+        draft.write_bytes(buffer.getvalue())  # Python 3.12.1 can crash collecting a getbuffer() view
 
 
 def new_folder(wanted: Path) -> Path:

@@ -14,6 +14,7 @@ from flashover.files import save_tensors
 from flashover.networks.checkpoints import read_tensors
 from flashover.reports.records import Record
 
+_SUFFIX = ".v2.pt"
 _fields = attrgetter(*(column.name for column in fields(Record)))
 
 
@@ -37,7 +38,7 @@ class Journal:
         self.folder = folder
         self.exports = folder / "exports"
         self.earlier: dict[str, Outcome] = {}
-        for path in folder.glob("*.pt"):
+        for path in folder.glob(f"*{_SUFFIX}"):
             stored = read_tensors(path)
             for key, place, notes, rows in json.loads(stored["outcomes"]):
                 records = [Record(*row) for row in rows]
@@ -47,7 +48,9 @@ class Journal:
         # One text, since torch.save spends microseconds on every object.
         plain = [(key, o.place, o.notes, [_fields(record) for record in o.records]) for key, o in outcomes.items()]
         examples = {key: outcome.example for key, outcome in outcomes.items() if outcome.example}
-        save_tensors({"outcomes": json.dumps(plain), "examples": examples}, self.folder / f"{uuid.uuid4().hex}.pt")
+        save_tensors(
+            {"outcomes": json.dumps(plain), "examples": examples}, self.folder / f"{uuid.uuid4().hex}{_SUFFIX}"
+        )
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -125,7 +125,7 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
     process = start(
         *arguments, *QUIET, "--trainer.strategy=ddp", "--trainer.devices=2", "--trainer.default_root_dir=killed"
     )
-    wait_for("killed", "*.v1.pt", process)
+    wait_for("killed", "*.v2.pt", process)
     for second_rank in psutil.Process(process.pid).children():
         second_rank.kill()
     process.communicate(timeout=120)
@@ -138,7 +138,7 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
 def test_sigterm_saves_and_exits_143(command, checkpoint):
     arguments = {"fit": ["--config=demo/victim"], "test": [f"--ckpt_path={checkpoint}", *many_digits(5000)]}[command]
     process = start(command, *arguments, *QUIET, "--trainer.default_root_dir=run")
-    saved = {"fit": "last.ckpt", "test": "*.v1.pt"}[command]
+    saved = {"fit": "last.ckpt", "test": "*.v2.pt"}[command]
     wait_for("run", saved, process)
     process.send_signal(signal.SIGTERM)
     output, _ = process.communicate(timeout=60)
