@@ -15,10 +15,6 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def _eager() -> bool:
-    return not torch.compiler.is_compiling()
-
-
 class Kernel(ABC):
     """A layer with a gradient for its input alone."""
 
@@ -61,7 +57,7 @@ class Dense(Kernel):
         return isinstance(layer, nn.Linear) and layer.weight.dtype == torch.float32 and has_onednn()
 
     def pays_for(self, x: Tensor) -> bool:
-        return _eager() and len(self.weight) >= 32 and x.numel() * len(self.weight) > _LARGE_PRODUCT
+        return len(self.weight) >= 32 and x.numel() * len(self.weight) > _LARGE_PRODUCT
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
@@ -82,7 +78,7 @@ class PackedConv(Kernel):
         return keeps_size and layer.weight.numel() > _MANY_WEIGHTS and has_onednn()
 
     def pays_for(self, x: Tensor) -> bool:
-        return _eager() and x.ndim == 4 and x.numel() < 2 * self.weight.numel()
+        return x.ndim == 4 and x.numel() < 2 * self.weight.numel()
 
     def forward(self, x: Tensor) -> Tensor:
         return self._convolve(x, self._packed, self.bias)

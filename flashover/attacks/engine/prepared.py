@@ -24,7 +24,8 @@ _LARGE_MODEL = 5e6
 # Copying and checking a small or a large network is repaid by about this many passes of one sample.
 _TUNE_AFTER_PASSES = {False: 200, True: 20}
 # Compile once the work done would have paid for it several times; counted, not timed, so that runs repeat.
-_COMPILE_AFTER_MULTIPLICATIONS = {"cuda": 1e15, "cpu": 1e14}
+# On a GPU only: a CPU's compiled networks are no faster than the tuned copy, and small ones slower.
+_COMPILE_AFTER_MULTIPLICATIONS = 1e15
 
 
 class PreparedModel:
@@ -145,8 +146,8 @@ class PreparedModel:
             if isinstance(self.model, nn.Module) and not self.random and self.anatomy.layers:
                 self._tune(self.model)
         assert self._probe is not None
-        enough = _COMPILE_AFTER_MULTIPLICATIONS.get(self._probe.device.type, torch.inf)
-        if self.fast and not self._compiled and self._passes * self.anatomy.multiplications > enough:
+        repaid = self._probe.is_cuda and self._passes * self.anatomy.multiplications > _COMPILE_AFTER_MULTIPLICATIONS
+        if self.fast and repaid and not self._compiled:
             self.compile()
 
     def tune_now(self, inputs: Tensor) -> None:
