@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flashover.attacks.base import BudgetAttack
 from flashover.attacks.engine import norms
-from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.rows import Rows, choose
 from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.ascent import RowLoss, cross_entropy, rival_margin, start_at_random
 
@@ -52,24 +52,22 @@ class APGD(BudgetAttack):
             r.rises, r.value = r.rises + (value > r.value), value
             higher = value > r.peak
             r.peak = torch.maximum(r.peak, value)
-            r.peak_x, r.peak_gradient = (
-                torch.where(higher, r.x, r.peak_x),
-                torch.where(higher, gradient, r.peak_gradient),
-            )
+            direction = norms.steepest(gradient, space.norm)
+            r.peak_x, r.peak_direction = choose(higher, r.x, r.peak_x), choose(higher, direction, r.peak_direction)
 
             period = periods[r.age]
             due = period > 0
             halve = due & ((r.rises <= 0.75 * period) | (~r.halved & (r.peak <= r.checked_peak)))
             r.halved, r.checked_peak = torch.where(due, halve, r.halved), torch.where(due, r.peak, r.checked_peak)
             r.rises, r.stride = r.rises * ~due, torch.where(halve, r.stride / 2, r.stride)
-            x, gradient = torch.where(halve, r.peak_x, r.x), torch.where(halve, r.peak_gradient, gradient)
+            x, direction = choose(halve, r.peak_x, r.x), choose(halve, r.peak_direction, direction)
 
-            ahead = space.project(x.addcmul(r.stride, norms.steepest(gradient, space.norm)), r.clean)
-            r.x = space.project(ahead.lerp(2 * x - r.previous, 0.25 * (r.age > 0).to(x.dtype)), r.clean)
+            ahead = space.project(x.addcmul(r.stride, direction), r.clean)
+            r.x = space.project(ahead.lerp_(r.previous.lerp(x, 2), 0.25 * (r.age > 0).to(x.dtype)), r.clean)
             r.previous = x
 
         rows = start_at_random(search, rows)
-        rows.previous, rows.peak_x, rows.peak_gradient = rows.x, rows.x, torch.zeros_like(rows.x)
+        rows.previous, rows.peak_x, rows.peak_direction = rows.x, rows.x, torch.zeros_like(rows.x)
         rows.value = rows.peak = rows.checked_peak = rows.full(-torch.inf)
         rows.rises, rows.stride, rows.halved = rows.full(0), rows.full(2 * self.eps), rows.full(1).bool()
         search.run(step, rows, self.steps)

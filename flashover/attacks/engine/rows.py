@@ -44,3 +44,8 @@ class Rows:
         if len(parts) == 1:
             return parts[0][:]
         return Rows(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+
+
+def choose(flags: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    """`torch.where` for a column of flags and finite values: as exact, and several times quicker on a CPU."""
+    return if_false.lerp(if_true, flags.to(if_true.dtype))

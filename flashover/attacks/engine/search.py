@@ -14,7 +14,7 @@ from flashover.attacks.engine.graphs import Step
 from flashover.attacks.engine.loop import iterate
 from flashover.attacks.engine.prepared import Network, PreparedModel
 from flashover.attacks.engine.ranking import lowest_of_each
-from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.rows import Rows, choose
 from flashover.attacks.engine.space import Space
 
 Loss = Callable[[Tensor], Tensor]
@@ -213,8 +213,7 @@ class Search:
         self._step_calls += 1
         rows.margin = self.goal.margin(logits, rows.anchor)
         score = self._score(rows, x, rows.margin)
-        # With weights of 0 and 1 this is an exact choice, and several times quicker than where() on a CPU.
-        rows.best = rows.best.lerp(x, (score < rows.score).to(x.dtype))
+        rows.best = choose(score < rows.score, x, rows.best)
         rows.score = torch.minimum(score, rows.score)
 
     def _confirmed_score(self, rows: Rows) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flashover.attacks.engine import randomness
 from flashover.attacks.engine.norms import TINY, size, unit
-from flashover.attacks.engine.rows import Rows
+from flashover.attacks.engine.rows import Rows, choose
 from flashover.attacks.engine.search import Search
 
 # The paper halves a square's area after these numbers of steps out of 10,000.
@@ -99,7 +99,7 @@ def square_search(
         r.x = r.clean.addcmul(r.radius, proposal).clamp_(*space.bounds)
         search.logits(r, r.x)
         better = r.margin >= r.peak
-        r.pattern, r.peak = r.pattern.lerp(proposal, better.to(proposal.dtype)), torch.where(better, r.margin, r.peak)
+        r.pattern, r.peak = choose(better, proposal, r.pattern), torch.where(better, r.margin, r.peak)
         if space.eps is None:
             fooled, lost = r.peak > r.needed, r.score.isinf() & (r.age % 50 == 49)
             r.radius = (r.radius * torch.where(fooled, 0.95, torch.where(lost, 1.5, 1.0))).clamp_max(widest)
