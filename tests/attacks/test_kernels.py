@@ -16,9 +16,9 @@ def assert_stands_in(kernel, layer, x, tolerance):
     x.requires_grad_()
     assert kernel.pays_for(x)
     ours, theirs = kernel(x), layer(x)
-    assert torch.allclose(ours.to(x.dtype), theirs, atol=tolerance)
+    assert torch.allclose(ours, theirs, atol=tolerance)
     upstream = torch.randn_like(theirs) * (theirs.abs() > tolerance)
-    ours, theirs = (torch.autograd.grad(y.relu_(), x, upstream.to(y.dtype))[0] for y in (ours, theirs))
+    ours, theirs = (torch.autograd.grad(y.relu_(), x, upstream)[0] for y in (ours, theirs))
     assert torch.allclose(ours, theirs, atol=tolerance)
 
 
@@ -29,11 +29,6 @@ def assert_stands_in(kernel, layer, x, tolerance):
 def test_subpixel_gradient_is_autograds(channels, kernel, stride, padding):
     conv = nn.Conv2d(channels, 5, kernel, stride, padding).double().requires_grad_(False)
     assert_stands_in(SubpixelConv(conv), conv, torch.rand(2, channels, 13, 10, dtype=torch.float64), 1e-9)
-
-
-def test_a_first_layer_can_pass_its_gradient_in_half_precision():
-    conv = nn.Conv2d(3, 16, 7, 2, 3).requires_grad_(False)
-    assert_stands_in(SubpixelConv(conv, torch.bfloat16), conv, torch.rand(2, 3, 20, 20), 0.02)
 
 
 @needs_onednn

@@ -14,9 +14,7 @@ _WANTED_CHANNELS = 12
 
 
 class SubpixelConv(Kernel):
-    """With `half`, its output and its gradient are in that type, which suits a network's float32 first layer."""
-
-    def __init__(self, conv: nn.Conv2d, half: torch.dtype | None = None) -> None:
+    def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__(conv)
         self.stride, self.padding = conv.stride[0], int(conv.padding[0])
         outputs, channels, kernel, _ = conv.weight.shape
@@ -31,7 +29,7 @@ class SubpixelConv(Kernel):
         source = source.masked_fill((source < 0) | (source >= kernel), kernel)
         spread = F.pad(conv.weight, (0, 1, 0, 1))[:, :, source][..., source]
         spread = spread.permute(2, 4, 1, 0, 3, 5).reshape(-1, outputs, self.taps, self.taps)
-        self.reverse = spread.to(half or spread.dtype).contiguous(memory_format=torch.channels_last)
+        self.reverse = spread.contiguous(memory_format=torch.channels_last)
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
@@ -44,7 +42,7 @@ class SubpixelConv(Kernel):
         return x.ndim == 4
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding).to(self.reverse.dtype)
+        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         height, width = shape[2:]

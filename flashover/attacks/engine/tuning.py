@@ -93,7 +93,7 @@ def tune(
     for layer in ordered:
         for kernel in _KERNELS if layer.weight.is_cpu else ():
             if kernel.suits(layer) and (channels_last or not isinstance(layer, nn.Conv2d)):
-                layer.forward = kernel(layer, half) if kernel is SubpixelConv and layer is ordered[0] else kernel(layer)
+                layer.forward = kernel(layer)
                 break
     if convs:
         # What follows the last convolution often calls view(), which channels-last would break.
