@@ -1,4 +1,4 @@
-"""Models of four kinds with their inputs, none of them among those that the attacks' defaults were chosen on."""
+"""Models of four kinds with their inputs, none of them among those that the searches were developed on."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
