@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flashover.attacks.base import BudgetAttack
 from flashover.attacks.engine.search import Search
-from flashover.attacks.searches.squares import square_search
+from flashover.attacks.searches.squares import HORIZON, square_search
 
 
 @dataclass(frozen=True)
@@ -23,5 +23,5 @@ class Square(BudgetAttack):
 
     def search(self, search: Search) -> None:
         # In L2, squares that shrink as fast as a short run would have them break fewer samples.
-        horizon = self.queries if self.norm == "linf" else 5000
+        horizon = self.queries if self.norm == "linf" else HORIZON
         square_search(search, search.rows(), self.queries, self.first_share, horizon=horizon)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -71,9 +71,8 @@ class PackedConv(Kernel):
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
-        if not is_plain_conv(layer) or layer.weight.dtype == torch.float64:  # type: ignore[union-attr]
+        if not is_plain_conv(layer) or layer.weight.dtype == torch.float64:
             return False
-        assert isinstance(layer, nn.Conv2d)
         keeps_size = layer.stride == (1, 1) and 2 * int(layer.padding[0]) + 1 == layer.kernel_size[0]
         return keeps_size and layer.weight.numel() > _MANY_WEIGHTS and has_onednn()
 
@@ -123,7 +122,7 @@ class WaveformConv:
         return self.weight @ x[:, 0].unfold(1, self.weight.shape[1], self.stride).mT.to(self.weight.dtype)
 
 
-def is_plain_conv(layer: nn.Module) -> bool:
+def is_plain_conv(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
     """Two-dimensional, the same along both axes, and with no groups, dilation or special padding."""
     if not isinstance(layer, nn.Conv2d) or isinstance(layer.padding, str):
         return False

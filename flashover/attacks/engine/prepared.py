@@ -184,25 +184,22 @@ class PreparedModel:
 
     def _first_pass(self, probe: Tensor) -> Tensor:
         """Sets `anatomy` and `readout` from one watched pass, and returns its logits."""
-        outputs: list[Tensor] = []
 
-        def watch(model: Model, given: Tensor) -> Unmasking:
+        def watch(model: Model, given: Tensor) -> tuple[Tensor, Unmasking]:
             with Unmasking() as seen:
-                outputs.append(logits_in(model(given), len(probe)))
-            return seen
+                return logits_in(model(given), len(probe)), seen
 
         dissected = self.model if isinstance(self.model, nn.Module) and not _scripted(self.model) else nn.Identity()
         try:
             with tuning.dissecting(dissected, len(probe)) as self.anatomy:
-                seen = watch(self.model, probe.clone().requires_grad_().clone())
+                scores, seen = watch(self.model, probe.clone().requires_grad_().clone())
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AssertionError, ValueError):
             # Unless the data are at fault, it leaves PyTorch, through NumPy for instance, and so has no gradient.
             with checks.fitting(probe), tuning.dissecting(dissected, len(probe)) as self.anatomy:
-                seen = watch(blind := partial(_without_gradient, self.model), probe.clone())
+                scores, seen = watch(blind := partial(_without_gradient, self.model), probe.clone())
             self.model = blind
-        scores = outputs[0]
         require(scores.is_floating_point(), f"The model returned {scores.dtype} values, not logits.")
         self.readout = Readout(probabilities=are_probabilities(scores), rounds=seen.rounded)
         return self.readout.logits(scores, seen).detach()

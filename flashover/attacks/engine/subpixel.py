@@ -35,7 +35,6 @@ class SubpixelConv(Kernel):
     def suits(layer: nn.Module) -> bool:
         if not is_plain_conv(layer):
             return False
-        assert isinstance(layer, nn.Conv2d)
         return layer.in_channels <= 4 or (layer.stride[0] == 2 and layer.kernel_size[0] % 2 == 0)
 
     def pays_for(self, x: Tensor) -> bool:

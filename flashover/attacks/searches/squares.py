@@ -12,6 +12,8 @@ from flashover.attacks.engine.search import Search
 
 # The paper halves a square's area after these numbers of steps out of 10,000.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+# Unless told otherwise, squares shrink as slowly as in a run of this many steps.
+HORIZON = 5000
 
 
 class Squares:
@@ -83,7 +85,7 @@ def _unit_planes(planes: Tensor) -> Tensor:
 
 
 def square_search(
-    search: Search, rows: Rows, steps: int, first_share: float = 0.8, *, resume: bool = False, horizon: int = 5000
+    search: Search, rows: Rows, steps: int, first_share: float = 0.8, *, resume: bool = False, horizon: int = HORIZON
 ) -> Rows:
     """Keeps each proposal that raises the margin. With no budget, the radius grows until a success and then shrinks.
 
