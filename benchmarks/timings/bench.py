@@ -18,8 +18,8 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch import Tensor, nn
 
 from benchmarks import harness
-from flashover.attacks.engine.precision import mixed, native_bfloat16
 from flashover.callbacks.recording import RecordingCallback
+from flashover.models.precision import mixed, native_bfloat16
 
 
 class _Stopwatch(SimpleProfiler):

@@ -4,7 +4,6 @@ from flashover.attacks.apgd import APGD
 from flashover.attacks.audit import Audit
 from flashover.attacks.base import Attack, BudgetAttack, MinimisingAttack
 from flashover.attacks.carlini_wagner import CarliniWagnerL2
-from flashover.attacks.engine.prepared import PreparedModel
 from flashover.attacks.generator import GeneratorAttack
 from flashover.attacks.minimum_norm import MinimumNorm
 from flashover.attacks.outside import FunctionAttack
@@ -13,6 +12,7 @@ from flashover.attacks.result import AttackResult
 from flashover.attacks.speech import SpeechAttack
 from flashover.attacks.square import Square
 from flashover.attacks.szegedy import Szegedy
+from flashover.models.prepared import PreparedModel
 
 __all__ = [
     "APGD",

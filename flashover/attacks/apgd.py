@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.rows import Rows, choose
-from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.ascent import RowLoss, cross_entropy, rival_margin, start_at_random
+from flashover.engine.rows import Rows, choose
+from flashover.engine.search import Search
+from flashover.threats import norms
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.ranking import lowest_of_each, rank_within
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.annealing import cosine
 from flashover.attacks.searches.ascent import RowLoss, ascend, cross_entropy, rival_margin, start_at_random
 from flashover.attacks.searches.squares import square_search
+from flashover.engine.ranking import lowest_of_each, rank_within
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats import norms
 
 _MOST_RESTARTS = 16
 _SQUARE_STAGES = (60, 240, 1000, 3700)

@@ -9,19 +9,20 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import randomness
-from flashover.attacks.engine.goal import Goal
-from flashover.attacks.engine.isolation import Model, isolated
-from flashover.attacks.engine.norms import BudgetNorm
-from flashover.attacks.engine.prepared import PreparedModel
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
-from flashover.attacks.engine.space import Space
+from flashover import randomness
 from flashover.attacks.result import AttackResult
 from flashover.attacks.searches.gradient_free import rescue_blind
-from flashover.attacks.settings import Settings
 from flashover.attacks.trial import Trial
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
 from flashover.errors import require
+from flashover.goals.classification import Goal
+from flashover.metrics import Evidence
+from flashover.models.isolation import Model, isolated
+from flashover.models.prepared import PreparedModel
+from flashover.settings import Settings
+from flashover.threats.norms import BudgetNorm
+from flashover.threats.space import Space
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,11 @@ class Attack(Settings, ABC):
     @abstractmethod
     def space(self) -> Space:
         """Where this attack's examples lie, and the norm that measures them."""
+
+    @property
+    def evidence(self) -> Evidence:
+        """What its results will speak for, as far as the settings tell."""
+        return Evidence(self.space.norm, self.space.eps)
 
     @abstractmethod
     def search(self, search: Search) -> None:

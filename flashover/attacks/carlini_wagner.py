@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from flashover.attacks.base import MinimisingAttack
-from flashover.attacks.engine.norms import size
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
 from flashover.attacks.searches import adam
 from flashover.attacks.searches.minimise import conclude
 from flashover.attacks.searches.penalty import abort_if_stalled, bisect_weight, squash, unsquash
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
 from flashover.errors import require
+from flashover.threats.norms import size
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from flashover.attacks.base import Attack
-from flashover.attacks.engine.search import Search
-from flashover.attacks.engine.space import Space
 from flashover.digests import network_digest
+from flashover.engine.search import Search
 from flashover.errors import InputError, require
 from flashover.networks import load_network
 from flashover.networks.checkpoints import read_tensors, stored_part
 from flashover.networks.outputs import in_parts
+from flashover.threats.space import Space
 
 # A working generator uses most of its budget; a dead one, a millionth of it.
 COLLAPSED_BELOW = 0.01

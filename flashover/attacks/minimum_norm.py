@@ -6,12 +6,6 @@ import torch
 from torch import Tensor
 
 from flashover.attacks.base import MinimisingAttack
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.norms import Norm
-from flashover.attacks.engine.ranking import leaders
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
-from flashover.attacks.engine.space import Space
 from flashover.attacks.searches.boundary import walk
 from flashover.attacks.searches.gradient_free import search_without_gradients
 from flashover.attacks.searches.minimise import (
@@ -23,6 +17,12 @@ from flashover.attacks.searches.minimise import (
     settle,
     start_afresh,
 )
+from flashover.engine.ranking import leaders
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats import norms
+from flashover.threats.norms import Norm
+from flashover.threats.space import Space
 
 # Sparse and sign steps converge more slowly than L2 ones.
 _PACE: dict[Norm, float] = {"l2": 1.0, "linf": 1.4, "l1": 1.8}

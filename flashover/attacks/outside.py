@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from flashover.attacks.base import Attack
-from flashover.attacks.engine.norms import Norm
-from flashover.attacks.engine.search import Search
-from flashover.attacks.engine.space import Space
+from flashover.engine.search import Search
 from flashover.errors import require
+from flashover.threats.norms import Norm
+from flashover.threats.space import Space
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,7 @@ class FunctionAttack(Attack):
         found = found.detach().to(inputs).reshape(len(rows), -1)
         valid = Space(self.norm, self.eps, self.bounds, None).holds(found, rows.clean)[:, 0]
         if not valid.all():
-            search.note(
-                "Some of the outside attack's examples were not finite, in bounds and within budget, so failed."
-            )
+            search.doubts.append("Some of the outside attack's examples were not finite, in bounds and within budget.")
         rows, found = rows[valid], found[valid]
         # Minimising attacks stop on the boundary itself, a hair short of the margin that the referee asks.
         for stretch in (0, 1e-3, 1e-2):

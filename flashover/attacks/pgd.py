@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.annealing import cosine
 from flashover.attacks.searches.ascent import ascend, cross_entropy, start_at_random
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from flashover.metrics import Proportion
+from flashover.metrics import Evidence, Proportion
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class AttackResult:
         labels: The labels, or the clean predictions if there were none.
         clean_prediction: The model's class for the clean input.
         adversarial_prediction: The model's class for the example.
+        clean_correct: Whether the model is right on the clean input.
+        broken: Whether it is wrong on the example, which a targeted success at the label itself is not.
+        evidence: What was searched, and so which budgets the result speaks for.
         notes: One line for each fault that was found, with its remedy.
     """
 
@@ -32,11 +35,14 @@ class AttackResult:
     labels: Tensor
     clean_prediction: Tensor
     adversarial_prediction: Tensor
+    clean_correct: Tensor
+    broken: Tensor
+    evidence: Evidence
     notes: tuple[str, ...] = ()
 
     @property
     def clean_accuracy(self) -> Proportion:
-        return _share(self.clean_prediction == self.labels)
+        return _share(self.clean_correct)
 
     @property
     def success_rate(self) -> Proportion:
@@ -48,8 +54,7 @@ class AttackResult:
 
     def accuracy_at(self, eps: float) -> Proportion:
         """The accuracy left when only the examples within `eps` count."""
-        broken = (self.adversarial_prediction != self.labels) & (self.distance <= eps)
-        return _share((self.clean_prediction == self.labels) & ~broken)
+        return _share(self.clean_correct & ~(self.broken & (self.distance <= eps)))
 
     def __str__(self) -> str:
         figures = f"clean accuracy {self.clean_accuracy}, robust accuracy {self.robust_accuracy}"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.squares import HORIZON, square_search
+from flashover.engine.search import Search
 
 
 @dataclass(frozen=True)

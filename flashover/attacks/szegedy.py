@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashover.attacks.base import MinimisingAttack
-from flashover.attacks.engine.norms import TINY, size
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
-from flashover.attacks.engine.space import Space
 from flashover.attacks.searches import adam, lbfgs
 from flashover.attacks.searches.minimise import conclude
 from flashover.attacks.searches.penalty import abort_if_stalled, bisect_weight, squash, unsquash
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats.norms import TINY, size
+from flashover.threats.space import Space
 
 
 @dataclass(frozen=True)

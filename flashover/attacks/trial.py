@@ -6,16 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import checks, goal, randomness, referee
-from flashover.attacks.engine.goal import Goal
-from flashover.attacks.engine.isolation import Model, isolated
-from flashover.attacks.engine.loop import group_size
-from flashover.attacks.engine.prepared import PreparedModel
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
-from flashover.attacks.engine.space import Space
+from flashover import randomness
 from flashover.attacks.result import AttackResult
+from flashover.engine import referee
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
 from flashover.errors import require
+from flashover.goals.classification import Goal
+from flashover.metrics import Evidence
+from flashover.models import checks, rounding
+from flashover.models.isolation import Model, isolated
+from flashover.models.memory import group_size
+from flashover.models.prepared import PreparedModel
+from flashover.threats.space import Space
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Trial:
             label=label,
             anchor=label if targets is None else checks.checked_classes(targets, logits, "targets"),
             verdict_margin=self.extra_margin + margin,
-            scale=goal.spread(logits).clamp_min(1e3 * margin),
+            scale=rounding.spread(logits).clamp_min(1e3 * margin),
             key=self._keys(inputs, indices),
             position=torch.arange(len(inputs), device=inputs.device),
         )
@@ -76,6 +79,8 @@ class Trial:
         distance = samples.full(torch.inf)[:, 0].masked_fill_(success, 0)
         queries, notes = torch.ones_like(prediction), list(model.notes)
 
+        doubts: list[str] = []
+
         def attempt(todo: Tensor, on: PreparedModel, lead: float) -> Tensor:
             """Searches for these samples, and returns those on which the referee overruled the search."""
             rows = samples[todo]
@@ -87,15 +92,14 @@ class Trial:
             distance[won] = self.space.distance(examples, samples.clean[won])[:, 0]
             queries[todo] += search.calls[:, 0].long()
             notes.extend(search.notes)
+            doubts.extend(search.doubts)
             return todo[search.solved & ~verdict.success]
 
         for group in (~success).nonzero()[:, 0].split(group_size(success.device, shape[1:].numel())):
             if len(group) and len(overruled := attempt(group, model, referee.SAFETY)):
                 attempt(overruled, model.plain(), 3 * referee.SAFETY)
         if self.space.eps is None and not success.all():
-            notes.append(
-                "Some samples were never fooled. With no budget, that is the attack's failure, not robustness."
-            )
+            doubts.append("Some samples were never fooled. With no budget, that is the attack's failure.")
         return AttackResult(
             adversarial=adversarial.view(shape),
             success=success,
@@ -104,5 +108,8 @@ class Trial:
             labels=samples.label[:, 0],
             clean_prediction=clean_prediction,
             adversarial_prediction=prediction,
+            clean_correct=clean_prediction == samples.label[:, 0],
+            broken=prediction != samples.label[:, 0],
+            evidence=Evidence(self.space.norm, self.space.eps, aim.targeted, tuple(dict.fromkeys(doubts))),
             notes=tuple(dict.fromkeys(notes)),
         )

@@ -11,15 +11,16 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from flashover import randomness
 from flashover.attacks import Attack, AttackResult, FunctionAttack, PreparedModel, SpeechAttack
-from flashover.attacks.engine import checks, randomness
-from flashover.attacks.engine.loop import group_size
 from flashover.callbacks.journal import Outcome
 from flashover.callbacks.png_export import export_pngs
 from flashover.callbacks.recording import EXAMPLES_SHOWN, RecordingCallback, Sample
 from flashover.callbacks.targets import Target, choose_targets
 from flashover.digests import row_digests
 from flashover.errors import require
+from flashover.models import checks
+from flashover.models.memory import group_size
 from flashover.networks.normalised import Normalise, Normalised
 from flashover.reports import pictures, plots
 from flashover.reports.records import AttackRecords, Record

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import randomness
+from flashover import randomness
 from flashover.errors import require
 
 Target = int | Literal["random", "least_likely", "all"] | None

@@ -6,9 +6,9 @@ from typing import Any
 import psutil
 import torch
 
-from flashover.attacks.engine.isolation import isolated
 from flashover.cli import trainer
 from flashover.errors import require
+from flashover.models.isolation import isolated
 from flashover.networks.recognisers import Recogniser
 from flashover.runs.batches import inputs_and_labels
 

@@ -11,9 +11,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 
 from flashover import networks
-from flashover.attacks.settings import Settings
 from flashover.errors import InputError, require
 from flashover.networks.descriptions import remember
+from flashover.settings import Settings
 
 _FRACTION = re.compile(r"\s*(\d+\.?\d*)\s*/\s*(\d*[1-9]\d*\.?\d*)\s*")
 _UNION_NOISE = re.compile(

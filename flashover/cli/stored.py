@@ -7,10 +7,10 @@ from contextlib import nullcontext, suppress
 from dataclasses import is_dataclass
 from typing import Any
 
-from flashover.attacks.settings import Settings
 from flashover.errors import InputError, require
 from flashover.networks.checkpoints import read_tensors, stored_part
 from flashover.networks.descriptions import Description, constructor_parameters, resolve
+from flashover.settings import Settings
 
 _RESUMED_TRAINER_OPTIONS = ("max_epochs", "max_steps", "precision", "check_val_every_n_epoch", "gradient_clip_val")
 

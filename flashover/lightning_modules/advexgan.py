@@ -11,9 +11,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from flashover.attacks import Audit, PreparedModel
-from flashover.attacks.engine.goal import Goal
 from flashover.attacks.generator import COLLAPSED_BELOW, strength
 from flashover.errors import InputError, require
+from flashover.goals.classification import Goal
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, RunSchedule, scheduled
 from flashover.networks import load_network

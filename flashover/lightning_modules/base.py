@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from flashover import __version__
-from flashover.attacks.engine.precision import mixed, native_bfloat16
+from flashover.models.precision import mixed, native_bfloat16
 from flashover.networks import checkpoints
 from flashover.networks.descriptions import build, class_path, describe, from_known_library
 from flashover.runs.outputs import datamodule, log_shared

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from flashover.attacks import Attack
-from flashover.attacks.engine import checks
-from flashover.attacks.engine.isolation import isolated
 from flashover.errors import InputError
 from flashover.lightning_modules.base import FlashoverModule
+from flashover.models import checks
+from flashover.models.isolation import isolated
 from flashover.networks.outputs import logits_in
 from flashover.runs.batches import inputs_and_labels
 from flashover.runs.sample_ids import Identified

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from flashover.attacks import PGD, BudgetAttack, PreparedModel
-from flashover.attacks.engine.rows import Rows
+from flashover.engine.rows import Rows
 from flashover.errors import require
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, scheduled

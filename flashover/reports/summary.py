@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from flashover.attacks.engine.norms import with_rounding
 from flashover.metrics import Proportion
 from flashover.reports.records import AttackRecords, Record
+from flashover.threats.norms import with_rounding
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,7 @@ def test_the_referee_overrules_an_outside_attack(model, digits):
     for cheat in (lambda m, x, y: 1 - x, lambda m, x, y: x * torch.nan, lambda m, x, y: x - 0.2):
         result = FunctionAttack(cheat, eps=0.3, norm="linf")(model, inputs, labels)
         assert torch.equal(result.success, wrong)
-        assert "outside attack" in result.notes[0]
+        assert "outside attack" in result.evidence.doubts[0]
     honest = FunctionAttack(lambda m, x, y: PGD(0.3)(m, x, y).adversarial, eps=0.3, norm="linf")
     assert honest(model, inputs, labels).success.all()
 

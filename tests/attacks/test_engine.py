@@ -3,11 +3,13 @@ import torch
 from scipy import stats
 from torch import nn
 
+from flashover import randomness
 from flashover.attacks import APGD, PGD, Audit, CarliniWagnerL2, MinimumNorm, PreparedModel, Square, Szegedy
-from flashover.attacks.engine import graphs, loop, randomness, tuning
-from flashover.attacks.engine.isolation import isolated
-from flashover.attacks.engine.space import Space
+from flashover.engine import graphs, loop
+from flashover.models import tuning
+from flashover.models.isolation import isolated
 from flashover.networks import ResNet8
+from flashover.threats.space import Space
 from tests.support import Around, exact_distances, linear_problem, needs_cuda
 
 STEPPED = [
@@ -161,7 +163,7 @@ def test_steps_can_be_captured(attack, model, digits, monkeypatch):
 
         return iterate(replayed, *args, **kwargs)
 
-    monkeypatch.setattr("flashover.attacks.engine.search.iterate", as_if_captured)
+    monkeypatch.setattr("flashover.engine.search.iterate", as_if_captured)
     assert torch.equal(attack(model, inputs, labels).adversarial, expected.adversarial)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from flashover.attacks import PGD, Audit, CarliniWagnerL2, MinimumNorm, minimum_norm
-from flashover.attacks.engine.prepared import PreparedModel
+from flashover.models.prepared import PreparedModel
 from tests.support import Around
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from flashover.attacks.engine import kernels
-from flashover.attacks.engine.precision import mixed
-from flashover.attacks.engine.subpixel import SubpixelConv
+from flashover.models import kernels
+from flashover.models.precision import mixed
+from flashover.models.subpixel import SubpixelConv
 
 needs_onednn = pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN on x86")
 

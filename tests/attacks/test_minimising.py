@@ -96,7 +96,7 @@ def test_szegedy_with_too_large_a_fixed_c_fails_and_says_so(model, digits):
     assert result.success[right].float().mean() < 0.1
     assert torch.equal(result.adversarial[~result.success], inputs[~result.success])
     assert result.distance[~result.success].isinf().all()
-    assert "attack's failure" in result.notes[0]
+    assert "attack's failure" in result.evidence.doubts[0]
 
 
 def test_confidence_is_a_margin_in_logits():

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats import norms
 
 RowLoss = Callable[[Tensor, Rows], Tensor]
 

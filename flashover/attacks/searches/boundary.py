@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.norms import TINY, Norm, dot, project, size, soft_threshold
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
-from flashover.attacks.engine.space import Space
 from flashover.attacks.searches.annealing import cosine
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats.norms import TINY, Norm, dot, project, size, soft_threshold
+from flashover.threats.space import Space
 
 # In L2 the motion along the boundary carries over from step to step; in the other norms, the gradient does.
 _INERTIA, _MOMENTUM = 0.6, 0.3

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.squares import square_search
+from flashover.engine.search import Search
 
 _STEPS = 2500
 

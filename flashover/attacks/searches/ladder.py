@@ -2,11 +2,12 @@
 
 import torch
 
-from flashover.attacks.engine import norms, randomness
-from flashover.attacks.engine.ranking import lowest_of_each
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
+from flashover import randomness
 from flashover.attacks.searches.annealing import cosine
+from flashover.engine.ranking import lowest_of_each
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats import norms
 
 _RUNGS, _STEPS = 6, 12
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.norms import TINY, dot, size
-from flashover.attacks.engine.rows import Rows
+from flashover.engine.rows import Rows
+from flashover.threats.norms import TINY, dot, size
 
 _HISTORY = 6
 

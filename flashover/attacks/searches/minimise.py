@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.ranking import leaders, lowest_of_each
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
 from flashover.attacks.searches.boundary import walk
 from flashover.attacks.searches.ladder import climb_ladder, hovering
 from flashover.attacks.searches.primal_dual import explore
+from flashover.engine.ranking import leaders, lowest_of_each
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats import norms
 
 
 def promise(rows: Rows) -> Tensor:

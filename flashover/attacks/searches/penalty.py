@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.space import Space
+from flashover.engine.rows import Rows
+from flashover.threats.space import Space
 
 _LARGEST_WEIGHT = 1e10
 

@@ -7,12 +7,12 @@ model on which a walk along the boundary stalls.
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import randomness
-from flashover.attacks.engine.norms import soft_threshold, unit
-from flashover.attacks.engine.rows import Rows
-from flashover.attacks.engine.search import Search
+from flashover import randomness
 from flashover.attacks.searches import adam
 from flashover.attacks.searches.annealing import geometric
+from flashover.engine.rows import Rows
+from flashover.engine.search import Search
+from flashover.threats.norms import soft_threshold, unit
 
 
 def explore(search: Search, rows: Rows, steps: int, noise: float) -> Rows:

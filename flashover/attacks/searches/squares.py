@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import randomness
-from flashover.attacks.engine.norms import TINY, size, unit
-from flashover.attacks.engine.rows import Rows, choose
-from flashover.attacks.engine.search import Search
+from flashover import randomness
+from flashover.engine.rows import Rows, choose
+from flashover.engine.search import Search
+from flashover.threats.norms import TINY, size, unit
 
 # The paper halves a square's area after these numbers of steps out of 10,000.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)

@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.isolation import isolated
-from flashover.attacks.engine.loop import iterate, within_memory
-from flashover.attacks.engine.rows import Rows
 from flashover.attacks.searches import adam
-from flashover.attacks.settings import Settings
 from flashover.attacks.speech import decoding
 from flashover.attacks.speech.alignments import Alignment, align, spelled_out
 from flashover.attacks.speech.decoding import Decoder
@@ -21,8 +16,14 @@ from flashover.attacks.speech.losses import LOSSES, Frames, LossName, Scores, de
 from flashover.attacks.speech.prepared import PreparedRecogniser
 from flashover.attacks.speech.referee import SpeechGoal, sixteen_bit
 from flashover.attacks.speech.result import Clip, ClipResult, verdict
+from flashover.engine.loop import iterate
+from flashover.engine.rows import Rows
 from flashover.errors import InputError, require
+from flashover.models.isolation import isolated
+from flashover.models.memory import within_memory
 from flashover.networks.recognisers import Recogniser
+from flashover.settings import Settings
+from flashover.threats import norms
 
 # Samples in one step: about 2 minutes of speech, which takes wav2vec2-base some 10 GB.
 _STEP_SAMPLES = 2_000_000

@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.goal import others
 from flashover.attacks.speech.decoding import log_likelihood
+from flashover.goals.classification import others
 
 Scores = Literal["logits", "probabilities"]
 LossName = Literal[

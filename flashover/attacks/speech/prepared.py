@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashover.attacks.engine import goal, precision, tuning
+from flashover.models import precision, rounding, tuning
 from flashover.networks.recognisers import Recogniser
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,9 @@ class PreparedRecogniser:
         try:
             with torch.no_grad():
                 found = network(probes, [len(logits) for logits in expected] if together else None)
-            errors = [F.l1_loss(a, b) / goal.rounding_margin(b).mean() for a, b in zip(found, expected, strict=True)]
+            errors = [
+                F.l1_loss(a, b) / rounding.rounding_margin(b).mean() for a, b in zip(found, expected, strict=True)
+            ]
         except Exception as error:  # any network may refuse a batch or a half type
             log.debug("A faster form of the recogniser failed: %r", error)
             return False

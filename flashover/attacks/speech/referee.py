@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.goal import rounding_margin
 from flashover.attacks.speech import decoding
 from flashover.attacks.speech.decoding import Decoder
+from flashover.models.rounding import rounding_margin
 from flashover.networks.alphabet import Alphabet
 
 FULL_SCALE = 32768

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.norms import Norm
 from flashover.attacks.speech import decoding
 from flashover.attacks.speech.prepared import PreparedRecogniser
 from flashover.attacks.speech.referee import SpeechGoal, decibels, error_rates
+from flashover.threats import norms
+from flashover.threats.norms import Norm
 
 
 @dataclass

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashover.attacks.engine.isolation import isolated
-from flashover.attacks.engine.readout import are_probabilities
 from flashover.digests import digest, network_digest, row_digests
 from flashover.errors import InputError, require
 from flashover.files import save_tensors
+from flashover.models.isolation import isolated
+from flashover.models.readout import are_probabilities
 from flashover.networks import load_network
 from flashover.networks.checkpoints import read_tensors
 from flashover.networks.outputs import logits_in

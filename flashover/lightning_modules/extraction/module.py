@@ -10,7 +10,6 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from flashover.attacks.engine.isolation import isolated
 from flashover.errors import InputError, require
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.extraction.answers import AnswerKind, Disclosure
@@ -21,6 +20,7 @@ from flashover.lightning_modules.extraction.queries import Answered, Inquiry, Qu
 from flashover.lightning_modules.extraction.selection import Selection
 from flashover.lightning_modules.extraction.views import Views
 from flashover.lightning_modules.schedules import OneCycle, scheduled
+from flashover.models.isolation import isolated
 from flashover.networks import load_network
 from flashover.networks.hub import last_linear
 from flashover.networks.outputs import in_parts

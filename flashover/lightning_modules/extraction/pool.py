@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from flashover.attacks.engine.checks import check_inputs
 from flashover.digests import digest, row_digests
+from flashover.models.checks import check_inputs
 from flashover.runs.batches import inputs_and_labels
 from flashover.runs.images import image_files, read_image
 

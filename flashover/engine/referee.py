@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.search import Search
+from flashover.engine.search import Search
 
 # A search aims for this multiple of the margin that the referee asks, so that rounding cannot lose it the verdict.
 SAFETY = 1.6

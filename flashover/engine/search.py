@@ -8,14 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import norms, randomness
-from flashover.attacks.engine.goal import Goal, others
-from flashover.attacks.engine.graphs import Step
-from flashover.attacks.engine.loop import iterate
-from flashover.attacks.engine.prepared import Network, PreparedModel
-from flashover.attacks.engine.ranking import lowest_of_each
-from flashover.attacks.engine.rows import Rows, choose
-from flashover.attacks.engine.space import Space
+from flashover import randomness
+from flashover.engine.graphs import Step
+from flashover.engine.loop import iterate
+from flashover.engine.ranking import lowest_of_each
+from flashover.engine.rows import Rows, choose
+from flashover.goals.classification import Goal, others
+from flashover.models.prepared import Network, PreparedModel
+from flashover.threats import norms
+from flashover.threats.space import Space
 
 Loss = Callable[[Tensor], Tensor]
 
@@ -58,6 +59,7 @@ class Search:
         self.sound_gradients = samples.full(0)
         self.unjudged = torch.zeros(len(samples), dtype=torch.bool, device=self.best.device)
         self.notes: list[str] = []
+        self.doubts: list[str] = []
         self._network: Network = model.exact
         self._space = space
         self._step_calls = self._step_gradients = 0

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashover.attacks.engine.kernels import Kernel, is_plain_conv
+from flashover.models.kernels import Kernel, is_plain_conv
 
 _WANTED_CHANNELS = 12
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashover.attacks.engine import goal, randomness
+from flashover import randomness
+from flashover.models import rounding
 
 Network = Callable[[Tensor], Tensor]
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Agreement:
         except Exception as error:  # any network may refuse any of the changes
             log.debug("A faster copy of the model failed: %r", error)
             return None
-        allowed = goal.rounding_margin(expected) / 2 if precise else 0.05 * goal.spread(expected).mean()
+        allowed = rounding.rounding_margin(expected) / 2 if precise else 0.05 * rounding.spread(expected).mean()
         close = ((logits == expected) | ((logits - expected).abs() <= allowed)).all()
         alignment = F.cosine_similarity(gradient, expected_gradient, eps=1e-30).mean()
         return network if close and alignment > (0.99 if precise else 0.9) else None

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import randomness
+from flashover import randomness
 
 Norm = Literal["linf", "l2", "l1"]
 BudgetNorm = Literal["linf", "l2"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from flashover.attacks.engine.rows import Rows
+from flashover.engine.rows import Rows
 
 Step = Callable[[Rows], None]
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from flashover.attacks.engine import checks, goal, loop, tuning
-from flashover.attacks.engine.agreement import Agreement, Network
-from flashover.attacks.engine.isolation import Model, isolated
-from flashover.attacks.engine.readout import Readout, Unmasking, are_probabilities
 from flashover.errors import require
+from flashover.models import checks, memory, rounding, tuning
+from flashover.models.agreement import Agreement, Network
+from flashover.models.isolation import Model, isolated
+from flashover.models.readout import Readout, Unmasking, are_probabilities
 from flashover.networks.outputs import logits_in
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ class PreparedModel:
             self.capacity = capacity
             return work()
 
-        return loop.within_memory(at, self.capacity, rows)
+        return memory.within_memory(at, self.capacity, rows)
 
     def clean_logits(self, inputs: Tensor, seed: int = 0) -> Tensor:
         """The judge's logits, for a caller outside an attack."""
@@ -131,7 +131,7 @@ class PreparedModel:
 
     def required_margin(self, inputs: Tensor, logits: Tensor) -> Tensor:
         """The lead that makes a verdict repeat: above rounding, and three standard errors for a random model."""
-        margin = goal.rounding_margin(logits)
+        margin = rounding.rounding_margin(logits)
         if self.random:
             top = logits.topk(2).indices
             once = self._read(self.model)
@@ -251,7 +251,7 @@ class PreparedModel:
 
 
 def _differ(a: Tensor, b: Tensor, slack: float = 1) -> bool:
-    return bool(((a - b).abs() > slack * goal.rounding_margin(a)).any())
+    return bool(((a - b).abs() > slack * rounding.rounding_margin(a)).any())
 
 
 def _averaged(network: Network, draws: int, inputs: Tensor) -> Tensor:

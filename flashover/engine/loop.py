@@ -1,15 +1,12 @@
 """Stepping rows until each one finishes, with waiting rows taking the places of those that leave."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.graphs import GraphedStep, Step
-from flashover.attacks.engine.rows import Rows
-
-T = TypeVar("T")
+from flashover.engine.graphs import GraphedStep, Step
+from flashover.engine.rows import Rows
 
 # A capture costs about four eager steps.
 _GRAPH_FROM_STEPS = 10
@@ -82,23 +79,6 @@ def iterate(
     finished = Rows.join(ended)
     in_order = len(ended) == 1 or (finished.place.diff() > 0).all()
     return finished if in_order else finished[finished.place.argsort()]
-
-
-def within_memory(work: Callable[[int], T], capacity: int, rows: int) -> T:
-    """What `work(capacity)` gives, with the capacity halved for as long as its `rows` run out of memory."""
-    while True:
-        try:
-            return work(capacity)
-        except torch.OutOfMemoryError:
-            if min(capacity, rows) == 1:
-                raise
-            capacity = min(capacity, rows) // 2
-
-
-def group_size(device: torch.device, values: int) -> int:
-    """How many samples of that many values to search together: enough to fill the device, in bounded memory."""
-    samples, total = (512, 2**22) if device.type == "cpu" else (2048, 2**25)
-    return max(1, min(samples, total // values))
 
 
 def _padded_size(count: int, graphed: bool) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from flashover.attacks.engine.isolation import Model
+from flashover.models.isolation import Model
 from flashover.networks.outputs import logits_in
 
 _STAIRCASES = frozenset({"round", "floor", "ceil", "trunc", "sign", "round_", "floor_", "ceil_", "trunc_", "sign_"})

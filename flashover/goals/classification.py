@@ -10,17 +10,6 @@ def others(logits: Tensor, anchor: Tensor) -> Tensor:
     return logits.scatter(1, anchor, -torch.inf)
 
 
-def spread(logits: Tensor) -> Tensor:
-    """The scale of a row's logits, unmoved by a common offset or by a few masked classes."""
-    return (logits.amax(1, keepdim=True) - logits.median(1, keepdim=True).values).nan_to_num(posinf=0)
-
-
-def rounding_margin(logits: Tensor) -> Tensor:
-    """A lead that survives the rounding of another batch size or device."""
-    resolution = 2 * torch.finfo(logits.dtype).eps * logits.amax(1, keepdim=True).abs()
-    return 1e-4 * spread(logits) + resolution + 1e-5
-
-
 @dataclass(frozen=True)
 class Goal:
     """Leave the `anchor` class (untargeted), or reach it (targeted)."""

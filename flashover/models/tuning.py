@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from flashover.attacks.engine.kernels import Dense, PackedConv, WaveformConv
-from flashover.attacks.engine.precision import mixed, native_bfloat16
-from flashover.attacks.engine.subpixel import SubpixelConv
+from flashover.models.kernels import Dense, PackedConv, WaveformConv
+from flashover.models.precision import mixed, native_bfloat16
+from flashover.models.subpixel import SubpixelConv
 
 _LAYERS = (nn.Conv1d, nn.Conv2d, nn.Linear)
 _KERNELS: tuple[Any, ...] = (Dense, SubpixelConv, PackedConv, WaveformConv)

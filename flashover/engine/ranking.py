@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine.rows import Rows
+from flashover.engine.rows import Rows
 
 
 def rank_within(slot: Tensor, score: Tensor) -> Tensor:

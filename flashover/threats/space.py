@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flashover.attacks.engine import norms
-from flashover.attacks.engine.norms import Norm
+from flashover.threats import norms
+from flashover.threats.norms import Norm
 
 
 @dataclass(frozen=True)

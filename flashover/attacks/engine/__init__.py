@@ -1,1 +1,0 @@
-"""Everything under an attack that is not its algorithm."""

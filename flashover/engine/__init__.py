@@ -1,0 +1,1 @@
+"""The loop that steps an attack's trajectories, and the referee."""

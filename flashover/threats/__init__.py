@@ -1,0 +1,1 @@
+"""What an attack may change: norms, bounds and the grid."""
