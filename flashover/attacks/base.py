@@ -54,7 +54,7 @@ class Attack(Settings, ABC):
     @property
     def evidence(self) -> Evidence:
         """What its results will speak for, as far as the settings tell."""
-        return Evidence(self.space.norm, self.space.eps)
+        return Evidence(self.space.norm, self.space.eps, magnitude=max(map(abs, self.bounds)))
 
     @abstractmethod
     def search(self, search: Search) -> None:

@@ -1,10 +1,12 @@
 """What an attack returns."""
 
+import statistics
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from flashover.metrics import Evidence, Proportion
+from flashover.metrics.evidence import breaking_distance
 
 
 @dataclass(frozen=True)
@@ -42,24 +44,25 @@ class AttackResult:
 
     @property
     def clean_accuracy(self) -> Proportion:
-        return _share(self.clean_correct)
+        return Proportion.of(self.clean_correct.tolist())
 
     @property
     def success_rate(self) -> Proportion:
-        return _share(self.success)
+        return Proportion.of(self.success.tolist())
 
     @property
     def robust_accuracy(self) -> Proportion:
-        return self.accuracy_at(float("inf"))
+        """The accuracy left when every example counts."""
+        return self.accuracy_at(None)
 
-    def accuracy_at(self, eps: float) -> Proportion:
-        """The accuracy left when only the examples within `eps` count."""
-        return _share(self.clean_correct & ~(self.broken & (self.distance <= eps)))
+    def accuracy_at(self, eps: float | None) -> Proportion:
+        """The accuracy left when only the examples within `eps` count. A budget that was not searched is refused."""
+        distances = map(breaking_distance, self.clean_correct.tolist(), self.broken.tolist(), self.distance.tolist())
+        return self.evidence.robust_accuracy(distances, eps)
 
     def __str__(self) -> str:
-        figures = f"clean accuracy {self.clean_accuracy}, robust accuracy {self.robust_accuracy}"
-        return "\n".join([f"{figures}, median distance {self.distance.median():.4g}", *self.notes])
-
-
-def _share(flags: Tensor) -> Proportion:
-    return Proportion(int(flags.sum()), len(flags))
+        name = "accuracy under the targeted attack" if self.evidence.targeted else "robust accuracy"
+        figures = f"clean accuracy {self.clean_accuracy}, {name} {self.robust_accuracy}"
+        if self.evidence.eps is None:
+            figures += f", median distance {statistics.median(self.distance.tolist()):.4g}"
+        return "\n".join(dict.fromkeys([figures, *self.evidence.doubts, *self.notes]))

@@ -110,6 +110,12 @@ class Trial:
             adversarial_prediction=prediction,
             clean_correct=clean_prediction == samples.label[:, 0],
             broken=prediction != samples.label[:, 0],
-            evidence=Evidence(self.space.norm, self.space.eps, aim.targeted, tuple(dict.fromkeys(doubts))),
+            evidence=Evidence(
+                self.space.norm,
+                self.space.eps,
+                aim.targeted,
+                tuple(dict.fromkeys(doubts)),
+                max(map(abs, self.space.bounds)),
+            ),
             notes=tuple(dict.fromkeys(notes)),
         )

@@ -25,7 +25,7 @@ def summary_rows(attacks: Sequence[AttackRecords]) -> list[list[str]]:
         found = summarise(attack)
         # Under a budget a search stops at its first success, so its distances say little.
         distance = f"{found.median_distance:.4g}" if attack.eps is None else "-"
-        shares = found.clean_accuracy.brief(), str(found.robust_accuracy), f"{found.success_rate.value:.1%}"
+        shares = f"{found.clean_accuracy.value:.1%}", str(found.robust_accuracy), f"{found.success_rate.value:.1%}"
         rows.append([attack.name, budget_text(attack), *shares, distance, f"{found.mean_queries:.0f}"])
     return rows
 

@@ -47,7 +47,7 @@ def test_records_and_metrics_are_those_of_the_attack_itself(model, digits):
     tester = run(
         Theirs(model), loader(*digits), AttackCallback(PGD(0.1)), AttackCallback(MinimumNorm(), "small", eps=1.0)
     )
-    for name, result, eps in (("pgd", PGD(0.1)(model, *digits), 1.0), ("small", MinimumNorm()(model, *digits), 1.0)):
+    for name, result, eps in (("pgd", PGD(0.1)(model, *digits), 0.1), ("small", MinimumNorm()(model, *digits), 1.0)):
         stored = rows(only(".", f"{name}/samples.csv"))
         assert [int(row["index"]) for row in stored] == list(range(48))
         assert [row["success"] == "True" for row in stored] == result.success.tolist()
