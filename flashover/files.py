@@ -35,6 +35,12 @@ def save_tensors(content: object, path: Path) -> None:
         draft.write_bytes(buffer.getvalue())  # Python 3.12.1 can crash collecting a getbuffer() view
 
 
+def local_path(location: str | Path) -> Path:
+    """Refuses a URL, which `Path` would take for a local folder with an odd name."""
+    require("://" not in str(location), f"{location} is a URL. Give a local path, and copy the results afterwards.")
+    return Path(location).expanduser()
+
+
 def new_folder(wanted: Path) -> Path:
     """Makes `wanted` or, if it is taken, `wanted-2`, `wanted-3`..."""
     number, folder = 1, wanted

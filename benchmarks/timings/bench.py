@@ -18,7 +18,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch import Tensor, nn
 
 from benchmarks import harness
-from flashover.callbacks.recording import RecordingCallback
+from flashover.callbacks import AttackCallback
 from flashover.models.precision import mixed, native_bfloat16
 
 
@@ -46,7 +46,7 @@ class Bench:
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def trainer(self, *callbacks: RecordingCallback, **options: Any) -> Trainer:
+    def trainer(self, *callbacks: AttackCallback, **options: Any) -> Trainer:
         """It writes its logs, as a user's would."""
         for callback in callbacks:
             callback.prints = False
@@ -60,7 +60,7 @@ class Bench:
         return [f"--trainer.{name}={value}" for name, value in (settings | {"enable_progress_bar": False}).items()]
 
     def added_by(
-        self, make: Callable[[], RecordingCallback], module: LightningModule, data: LightningDataModule
+        self, make: Callable[[], AttackCallback], module: LightningModule, data: LightningDataModule
     ) -> float | None:
         """The time inside a callback's hooks during `Trainer.test`: its attack, records, pictures and logs."""
         if self.python_only:

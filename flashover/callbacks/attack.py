@@ -1,42 +1,41 @@
-"""Attacking a classifier on its validation and test batches."""
+"""Attacking a model on a Trainer's validation and test batches."""
 
-import math
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
+import lightning
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from tqdm.auto import tqdm
 
-from flashover import randomness
-from flashover.attacks import Attack, AttackResult, FunctionAttack, PreparedModel, SpeechAttack
-from flashover.callbacks.journal import Outcome
-from flashover.callbacks.png_export import export_pngs
-from flashover.callbacks.recording import EXAMPLES_SHOWN, RecordingCallback, Sample
-from flashover.callbacks.targets import Target, choose_targets
-from flashover.digests import row_digests
+from flashover import lightning_adapter as adapter
+from flashover.attacks import Attack, FunctionAttack, SpeechAttack
 from flashover.errors import require
-from flashover.models import checks
-from flashover.models.memory import group_size
-from flashover.networks.normalised import Normalise, Normalised
-from flashover.reports import pictures, plots
-from flashover.reports.records import AttackRecords, Record
-from flashover.runs.batches import inputs_and_labels
-from flashover.runs.outputs import class_names
-from flashover.runs.sample_ids import stage_name
+from flashover.evaluation.attacker import Attacker
+from flashover.evaluation.evaluator import Evaluator
+from flashover.evaluation.records import AttackRecords
+from flashover.evaluation.speech import SpeechAttacker
+from flashover.evaluation.summary import summarise
+from flashover.evaluation.targets import Target
+from flashover.evaluation.tensors import TensorAttacker
+from flashover.networks.descriptions import describe
+from flashover.reports.gallery import show
+from flashover.reports.tables import summary_table
 
 
 def default_name(attack: object) -> str:
+    if isinstance(attack, SpeechAttack):
+        return attack.loss
     attack = attack.function if isinstance(attack, FunctionAttack) else attack
     name = getattr(attack, "__name__", type(attack).__name__)
     return re.sub(r"\W", "", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
 
 
-class AttackCallback(RecordingCallback):
-    """Attacks any LightningModule whose forward pass gives logits.
+class AttackCallback(Callback):
+    """Attacks any LightningModule whose forward pass gives logits, or a SpeechVictim.
 
     It logs `<val|test>/<name>/robust_accuracy` and its neighbours, and writes `samples.csv` and pictures to
     `<log directory>/<val|test>/<name>/`.
@@ -51,11 +50,15 @@ class AttackCallback(RecordingCallback):
         export_png: Also searches on the 8-bit grid, and saves each example as a PNG file that is judged again.
         mean: What the dataloader has subtracted from each channel, if it normalises.
         std: What it has divided each channel by.
+        allow_chance_accuracy: Outside a fit, goes on with a model that does no better than guessing.
+
+    Attributes:
+        results: The latest records, one entry for each dataloader.
     """
 
     def __init__(
         self,
-        attack: Attack,
+        attack: Attack | SpeechAttack,
         name: str | None = None,
         target: Target = None,
         eps: float | None = None,
@@ -64,135 +67,170 @@ class AttackCallback(RecordingCallback):
         export_png: bool = False,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        allow_chance_accuracy: bool = False,
     ) -> None:
-        super().__init__(name or default_name(attack), max_samples, every_n_epochs)
-        require(not isinstance(attack, SpeechAttack), "A SpeechAttack goes in a SpeechAttackCallback.")
         require(callable(attack) and not isinstance(attack, type), f"{attack!r} is not an attack; build one first.")
+        self.attack = attack if isinstance(attack, Attack | SpeechAttack) else FunctionAttack(attack)
+        self.name, self.max_samples, self.every_n_epochs = name or default_name(attack), max_samples, every_n_epochs
+        self.target, self.eps, self.export_png, self.mean, self.std = target, eps, export_png, mean, std
+        self.allow_chance_accuracy, self.prints = allow_chance_accuracy, True
+        self.results: list[AttackRecords] = []
+        self._evaluators: list[Evaluator] = []
+        self._folders: dict[str, Path] = {}
+        self._bar: Any = None
+        self._passes = 0
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        name, target = self.name, self.target
+        require(re.fullmatch(r"\w[\w.+=-]*", name), f"The attack name {name!r} must be letters, digits and _.+=- only.")
+        require(self.max_samples is None or self.max_samples > 0, "max_samples must be above zero.")
+        require(self.every_n_epochs > 0, "every_n_epochs must be above zero.")
         require(
             target is None or isinstance(target, int) or target in ("random", "least_likely", "all"),
             f"target must be a class index, random, least_likely or all, not {target!r}.",
         )
-        require((mean is None) == (std is None), "Give both mean and std, or neither.")
-        self.attack = attack if isinstance(attack, Attack) else FunctionAttack(attack)
-        budget = self.attack.space.eps
+        require((self.mean is None) == (self.std is None), "Give both mean and std, or neither.")
+        if isinstance(self.attack, SpeechAttack):
+            plain = (target, self.eps, self.mean, self.export_png) == (None, None, None, False)
+            require(plain, "target, eps, export_png, mean and std do not apply to speech.")
+        elif self.eps is not None:
+            self.attack.evidence.require_searched(self.eps)
+
+    @property
+    def state_key(self) -> str:
+        return f"AttackCallback{ {'name': self.name}!r}"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._check_settings()  # the command line sets some after building the callback
         require(
-            eps is None or budget is None or eps <= budget,
-            f"eps is {eps}, but the attack searches no further than {budget}.",
+            trainer.precision not in ("16-true", "bf16-true"),
+            f"Precision {trainer.precision} rounds the inputs by more than a perturbation. Use 32-true or a mixed one.",
         )
-        self.target, self.eps, self.export_png, self.mean, self.std = target, eps, export_png, mean, std
-        self._model: PreparedModel | None = None
-        self._normalise: Normalise | None = None
+        namesakes = [callback for callback in adapter.callbacks(trainer) if callback.state_key == self.state_key]
+        require(len(namesakes) == 1, f"Two attacks are named {self.name!r}. Give each its own `name`.")
+        adapter.set_up(trainer)
+        adapter.leave_inference_mode(trainer)
+        self._folders, self.results = {}, []
 
-    def blank_records(self, trainer: Trainer) -> AttackRecords:
-        options = {name: getattr(self, name) for name in ("target", "export_png", "mean", "std")}
-        return AttackRecords(
-            name=self.name,
-            stage=stage_name(trainer),
-            norm=self.attack.space.norm,
-            eps=self.attack.space.eps,
-            threshold=self.eps,
-            settings={"attack": self.attack.identity(), **options},
-            class_names=class_names(trainer),
-        )
-
-    def begin(self, module: LightningModule) -> None:
-        network: nn.Module = module
-        if self.mean is not None and self.std is not None:
-            network = Normalised(module, self.mean, self.std)
-            self._normalise = network.normalise.to(module.device)
-        self._model = PreparedModel(network)
-        self._model.on_passes = self.count_calls
-
-    def end(self) -> None:
-        self._model = None
-
-    def split(self, batch: Any) -> list[tuple[str, Any]]:
-        inputs, labels = inputs_and_labels(batch)
-        if self._normalise is not None:
-            inputs = self._normalise.undo(inputs)
-            clipped = inputs.clamp(*self.attack.bounds)
-            inputs = torch.where((inputs - clipped).abs() < 1e-5, clipped, inputs)
-        checks.check_inputs(inputs, self.attack.bounds)
-        self._device = inputs.device
-        listed = [None] * len(inputs) if labels is None else torch.as_tensor(labels).squeeze(-1).tolist()
-        inputs, listed = inputs.cpu().clone(), listed if isinstance(listed, list) else [listed]
-        return list(zip(row_digests(inputs, listed), zip(inputs, listed, strict=True), strict=True))
-
-    def is_enough(self, waiting: list[Sample]) -> bool:
-        return len(waiting) >= group_size(self._device, waiting[0].content[0].numel())
-
-    def attack_group(self, samples: list[Sample], exports: Path) -> list[Outcome]:
-        by_shape = groupby(samples, lambda sample: sample.content[0].shape)
-        return [outcome for _, alike in by_shape for outcome in self._attack(list(alike), exports)]
-
-    def _attack(self, samples: list[Sample], exports: Path) -> list[Outcome]:
-        assert self._model is not None
-        inputs = torch.stack([sample.content[0] for sample in samples]).to(self._device)
-        indices = torch.tensor([sample.index for sample in samples], device=self._device)
-        known = samples[0].content[1] is not None
-        labels = torch.tensor([sample.content[1] for sample in samples], device=self._device) if known else None
-        outcomes = [Outcome(sample.place, []) for sample in samples]
-        for rows, targets in self._turns(inputs, labels, indices):
-            chosen = inputs[rows]
-            result = self.attack(
-                self._model, chosen, None if labels is None else labels[rows], targets, indices=indices[rows]
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluators, self._passes = [], 0
+        if trainer.sanity_checking or (adapter.fitting(trainer) and not self._is_due(trainer)):
+            return
+        adapter.require_chosen_weights(trainer)
+        attacker, loaders = self._attacker(trainer, pl_module), adapter.evaluation_loaders(trainer)
+        self._evaluators = [
+            Evaluator(
+                attacker,
+                loader,
+                self.name if len(loaders) == 1 else f"{self.name}/dataloader_{number}",
+                stage=adapter.stage_name(trainer),
+                ranks=adapter.ranks(trainer),
+                max_samples=self.max_samples,
+                root=Path(trainer.default_root_dir),
+                stop_at_chance=not (self.allow_chance_accuracy or adapter.fitting(trainer)),
             )
-            extras: list[dict[str, Any]] = [{} for _ in range(len(rows))]
-            if self.export_png:
-                extras = export_pngs(self.attack, self._model, chosen, result, targets, indices[rows], exports)
-            shown = 0
-            for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
-                sample, outcome = samples[row], outcomes[row]
-                record = Record(sample.index, **cells, input_digest=sample.digest, extra=extras[n])
-                outcome.notes = tuple(dict.fromkeys(outcome.notes + result.notes)) if outcome.notes else result.notes
-                if shown < EXAMPLES_SHOWN and record.success and record.distance > 0 and not outcome.example:
-                    outcome.example, shown = [sample.content[0], result.adversarial[n]], shown + 1
-                outcome.records.append(record)
-        return outcomes
+            for number, loader in enumerate(loaders)
+        ]
+        total = -(-sum(min(each.ids.total or 0, each.limit) for each in self._evaluators) // trainer.world_size)
+        shown = trainer.is_global_zero and getattr(trainer.progress_bar_callback, "is_enabled", False)
+        self._bar = tqdm(desc=self.name, total=total or None, unit="sample", leave=False, disable=not shown)
 
-    def _turns(self, inputs: Tensor, labels: Tensor | None, indices: Tensor) -> list[tuple[Tensor, Tensor | None]]:
-        """The rows to attack together, with their targets."""
-        if self.target is None:
-            return [(torch.arange(len(inputs), device=inputs.device), None)]
-        assert self._model is not None
-        logits = self._model.clean_logits(inputs, self.attack.seed)
-        labels = checks.checked_classes(logits.argmax(1) if labels is None else labels, logits, "labels")[:, 0]
-        targets = choose_targets(self.target, logits, labels, randomness.sample_keys(self.attack.seed, indices))
-        # Turning the classes by the index makes the pictures show different targets.
-        targets = targets.gather(1, (torch.arange(targets.shape[1]).to(indices) + indices[:, None]) % targets.shape[1])
-        rows, turns = (targets != labels[:, None]).nonzero().unbind(1)
-        size = max(len(inputs), 64)
-        return [(r, targets[r, t]) for r, t in zip(rows.split(size), turns.split(size), strict=True) if len(r)]
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._evaluators:
+            self._evaluators[dataloader_idx].add(batch)
+            if (
+                batch_idx + 1
+                == (trainer.num_test_batches if trainer.testing else trainer.num_val_batches)[dataloader_idx]
+            ):
+                self._evaluators[dataloader_idx].flush()  # before any callback waits for the other ranks
+            self._show_progress(trainer, 0)
 
-    def closing_notes(self, found: AttackRecords, outcomes: list[Outcome]) -> list[str]:
-        left_out = sum(not outcome.records for outcome in outcomes)
-        return [f"{left_out} samples of the target class itself were left out."] if left_out else []
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._evaluators:
+            self.results = [self._conclude(trainer, pl_module, evaluator) for evaluator in self._evaluators]
+            self._bar.close()
 
-    def show(self, found: AttackRecords, examples: list[Outcome], boards: list[Any], step: int) -> None:
-        assert found.folder is not None
-        tag, (low, high) = f"{found.stage}/{found.name}", self.attack.bounds
-        distances = [record.distance for record in found.records if math.isfinite(record.distance)]
-        for board in boards if distances else []:
-            board.add_histogram(f"{tag}/distance", torch.tensor(distances), step)
-        figures: dict[str, Any] = {"accuracy_curve": plots.accuracy_curves({found.name: found})}
-        if examples and all(pictures.is_picture(outcome.example[0]) for outcome in examples):
-            shown = [
-                (
-                    next(r for r in o.records if r.success and r.distance > 0),
-                    *((x - low) / (high - low) for x in o.example),
-                )
-                for o in examples
-            ]
-            figures["examples"] = pictures.example_grid(found, shown)  # type: ignore[arg-type]
-        if self.target == "all":
-            figures["least_distortion"] = plots.pair_heat_map(found)
-        for name, figure in figures.items():
-            plots.publish(figure, found.folder / f"{name}.png", boards, f"{tag}/{name}", step)
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for evaluator in self._evaluators:
+            evaluator.close()
+        if self._evaluators and self.prints and trainer.is_global_zero and not adapter.fitting(trainer):
+            tqdm.write(summary_table(self.results))
+        self._evaluators, self._bar = [], None
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._evaluators, self._bar = [], None
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        epoch = trainer.current_epoch + 1
+
+        def would_save_by_an_old_figure(saver: Any) -> bool:
+            watches = isinstance(saver, ModelCheckpoint) and (saver.monitor or "").startswith(f"val/{self.name}/")
+            period = watches and saver.every_n_epochs
+            # One that looks at every epoch for the single best has seen the old figure already.
+            return bool(period) and epoch % period == 0 and (period, saver.save_top_k) != (1, 1)
+
+        regular = epoch % self.every_n_epochs == 0 or epoch in (1, trainer.max_epochs) or not self.results
+        return regular or any(map(would_save_by_an_old_figure, trainer.checkpoint_callbacks))
+
+    def _attacker(self, trainer: Trainer, module: LightningModule) -> Attacker:
+        on_passes = partial(self._show_progress, trainer)
+        if isinstance(self.attack, SpeechAttack):
+            return SpeechAttacker(self.attack, module, module.device, on_passes)
+        options = {name: getattr(self, name) for name in ("target", "export_png", "mean", "std")}
+        return TensorAttacker(self.attack, module, module.device, on_passes=on_passes, **options)
+
+    def _show_progress(self, trainer: Trainer, passes: int) -> None:
+        """Shows that a long attack is alive, and lets SIGTERM end it."""
+        self._passes += passes
+        self._bar.set_postfix_str(f"{self._passes:,} model calls", refresh=False)
+        self._bar.update(sum(evaluator.finished for evaluator in self._evaluators) - self._bar.n)
+        if not adapter.fitting(trainer):
+            adapter.stop_on_sigterm(trainer)
+
+    def _conclude(self, trainer: Trainer, module: LightningModule, evaluator: Evaluator) -> AttackRecords:
+        found, data = evaluator.conclude(), adapter.datamodule(trainer)
+        found.threshold, found.class_names, tag = self.eps, adapter.class_names(trainer), f"{found.stage}/{found.name}"
+        found.settings = {
+            "model": describe(getattr(module, "network", module)),
+            "checkpoint": trainer.ckpt_path and str(trainer.ckpt_path),
+            "epoch": trainer.current_epoch,
+            "data": None if data is None else describe(data),
+            "versions": {"lightning": lightning.__version__},
+        }
+        figures = {f"{tag}/{name}": value for name, value in summarise(found).scalars().items()}
+        adapter.log_shared(module, figures, ("robust_accuracy",))
+        if tag not in self._folders:  # one for the whole of a fit
+            self._folders[tag] = adapter.new_run_folder(trainer, tag)
+        evaluator.save(found, self._folders[tag])
+        if trainer.is_global_zero:
+            show(found, evaluator, adapter.tensorboards(trainer), adapter.logging_step(trainer))
+        return found
 
 
-def _cells(result: AttackResult, targets: Tensor | None) -> list[dict[str, Any]]:
-    names = ("clean_prediction", "adversarial_prediction", "success", "distance", "queries")
-    columns = {"label": result.labels.tolist()} | {name: getattr(result, name).tolist() for name in names}
-    if targets is not None:
-        columns["target"] = targets.tolist()
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+class SpeechAttackCallback(AttackCallback):
+    """An AttackCallback with only the options that apply to speech. It writes a WAV file for each success.
+
+    Args:
+        attack: The attack.
+        name: Names the metrics and the folder of records; by default the attack's loss.
+        max_samples: Attacks only the first clips, which are the shortest.
+    """
+
+    def __init__(self, attack: SpeechAttack, name: str | None = None, max_samples: int | None = None) -> None:
+        super().__init__(attack, name, max_samples=max_samples)

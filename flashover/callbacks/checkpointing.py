@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from flashover.files import new_folder, save_tensors
-from flashover.runs.outputs import log_folder, save_checkpoint
+from flashover import lightning_adapter as adapter
+from flashover.files import save_tensors
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -25,14 +25,14 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class LastCheckpoint(Checkpoint):
     """Saves `checkpoints/last.ckpt` under the log directory after every epoch, and on SIGTERM."""
 
-    path: Path | None = None
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self._saved = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            wanted = log_folder(trainer) / "checkpoints"
-            taken = trainer.is_global_zero and (wanted / "last.ckpt").exists()
-            self.path = trainer.strategy.broadcast(new_folder(wanted) if taken else wanted) / "last.ckpt"
-            self._saved = False
+            adapter.set_up(trainer)
+            self.path, self._saved = adapter.new_run_folder(trainer, "checkpoints") / "last.ckpt", False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
@@ -42,11 +42,10 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        epochs = trainer.fit_loop.epoch_progress.current
-        if isinstance(exception, SIGTERMException) and epochs.completed < epochs.ready:
+        if isinstance(exception, SIGTERMException) and adapter.fitting(trainer) and adapter.within_epoch(trainer):
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
         assert self.path is not None
-        save_checkpoint(trainer, self.path)
+        adapter.save_checkpoint(trainer, self.path)
         self._saved = True

@@ -8,9 +8,9 @@ import torch
 
 from flashover.cli import trainer
 from flashover.errors import require
+from flashover.evaluation.batches import inputs_and_labels
 from flashover.models.isolation import isolated
 from flashover.networks.recognisers import Recogniser
-from flashover.runs.batches import inputs_and_labels
 
 _LIMIT = 2**16
 

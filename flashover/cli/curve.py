@@ -1,15 +1,15 @@
 """`flashover curve`: one extraction for each budget and kind of answer, drawn together."""
 
 import argparse
-from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
 from flashover.cli import trainer
-from flashover.files import new_folder
-from flashover.reports.extraction import MEASURES, extraction_curves, extraction_rows, find_extractions
+from flashover.evaluation.extraction import find_extractions
+from flashover.evaluation.spreadsheets import write_csv
+from flashover.files import local_path, new_folder
+from flashover.reports.extraction import MEASURES, extraction_curves, extraction_rows
 from flashover.reports.plots import publish
-from flashover.reports.spreadsheets import write_csv
 from flashover.reports.tables import aligned
 
 
@@ -22,12 +22,13 @@ def run(command: str, arguments: list[str]) -> None:
     parser.add_argument("--budgets", type=int, nargs="+", default=[250, 500, 1000, 2000])
     kinds = ["probabilities", "top_k", "rounded", "label"]
     parser.add_argument("--answers", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--trainer.default_root_dir", dest="root", type=Path, default=Path())
+    parser.add_argument("--trainer.default_root_dir", dest="root", default=".")
     options, shared = parser.parse_known_args(arguments)
+    root = local_path(options.root)
 
     if not any(argument.startswith("--model.cache") for argument in shared):
-        shared.append(f"--model.cache={options.root / 'query_cache'}")
-    folder = new_folder(options.root / "curve")
+        shared.append(f"--model.cache={root / 'query_cache'}")
+    folder = new_folder(root / "curve")
     for answer in options.answers:
         for budget in options.budgets:
             print(f"\n{answer}, {budget} queries", flush=True)

@@ -1,15 +1,14 @@
 """`flashover demo`: the main job from end to end, on the sample of MNIST that ships in the package."""
 
 import argparse
-from pathlib import Path
 
-from flashover.files import new_folder
+from flashover.files import local_path, new_folder
 
 
 def run(command: str, arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(f"flashover {command}", description="Trains a small victim and attacks it.")
-    parser.add_argument("--out", type=Path, default=Path("flashover_demo"), help="the folder for everything it writes")
-    folder = parser.parse_args(arguments).out
+    parser.add_argument("--out", default="flashover_demo", help="the folder for everything it writes")
+    folder = local_path(parser.parse_args(arguments).out)
 
     from flashover.callbacks import LastCheckpoint
     from flashover.cli import trainer

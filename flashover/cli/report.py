@@ -3,48 +3,76 @@
 import argparse
 import json
 from fractions import Fraction
-from pathlib import Path
 
 from flashover.errors import require
-from flashover.files import replacing
+from flashover.files import local_path, replacing
 
 
-def _number(text: str) -> float:
-    return float(Fraction(text))
+def number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ZeroDivisionError, OverflowError) as error:
+        raise ValueError(text) from error
+
+
+def budget(text: str) -> tuple[str, float]:
+    norm, _, size = text.rpartition("=")
+    return norm, number(size)
+
+
+def _options(command: str, arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(f"flashover {command}", description="Makes one HTML page from stored records.")
+    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="folders to search for records")
+    parser.add_argument("--out", help="the page; by default report.html in the first folder")
+    parser.add_argument(
+        "--eps",
+        type=budget,
+        action="append",
+        default=[],
+        metavar="[NORM=]EPS",
+        help="take worst cases at this budget, in place of the attacks' own; give it once for each norm",
+    )
+    gate = "exit with status 1 if any worst case is below this, and 2 if one is missing or unreliable"
+    parser.add_argument("--min_robust_accuracy", type=number, metavar="SHARE", help=gate)
+    return parser.parse_args(arguments)
 
 
 def run(command: str, arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(f"flashover {command}", description="Makes one HTML page from stored records.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR", help="folders to search for records")
-    parser.add_argument("--out", type=Path, help="the page; by default report.html in the first folder")
-    parser.add_argument("--eps", type=_number, help="take worst cases at this budget, in place of the attacks' own")
-    parser.add_argument(
-        "--min_robust_accuracy",
-        type=_number,
-        metavar="SHARE",
-        help="exit with status 1 if any worst case is below this",
-    )
-    options = parser.parse_args(arguments)
-    least = options.min_robust_accuracy
+    options = _options(command, arguments)
+    least, runs, budgets = options.min_robust_accuracy, list(map(local_path, options.runs)), dict(options.eps)
+    page = local_path(options.out or runs[0] / "report.html")
     require(least is None or 0 <= least <= 1, "--min_robust_accuracy is a share between 0 and 1, such as 0.45.")
-
-    from flashover.reports.page import Report, budget_name
-
-    report, page = Report(options.runs, options.eps), options.out or options.runs[0] / "report.html"
     require(page.suffix == ".html", "--out must end in .html.")
+    require(all(size >= 0 for size in budgets.values()), "--eps must be zero or more.")
+    one_each = len(budgets) == len(options.eps) and ("" not in budgets or len(budgets) == 1)
+    require(one_each, "Give --eps once, or once for each norm, as in `--eps linf=8/255 --eps l2=0.5`.")
+
+    from flashover.reports.page import Report
+
+    report = Report(runs, budgets.get("", budgets or None))
     summary = json.dumps(report.summary(), indent=1, allow_nan=False)
     for path, text in ((page, report.html()), (page.with_suffix(".json"), summary)):
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
-    worst = [(found.title, *case) for found in report.evaluations for case in report.worst_cases(found)]
-    for title, budget, held in worst:
-        print(f"{title}, worst case at {budget_name(budget)}: {held}")
+    for title, cases in report.worst_cases.items():
+        for case in cases:
+            print(f"{title}, worst case at {case.budget}: {case.robust_accuracy}")
+        for missing in report.unsearched[title]:
+            print(f"{title}: no attack searched {missing}")
     print(f"Report: {page}\nSummary: {page.with_suffix('.json')}")
-    if least is not None:
-        require(
-            report.evaluations and all(map(report.worst_cases, report.evaluations)),
-            "Some records have no budget to hold against the threshold. Give an --eps that their attacks searched.",
-        )
-        if not all(held.value >= least for _, _, held in worst):
-            print(f"Robust accuracy is below {least:.1%}.")
-            raise SystemExit(1)
+
+    worst = [case for cases in report.worst_cases.values() for case in cases]
+    if least is not None and any(case.robust_accuracy.value < least for case in worst):
+        print(f"Robust accuracy is below {least:.1%}.")
+        raise SystemExit(1)
+    complete = worst and all(report.worst_cases.values()) and not any(report.unsearched.values())
+    require(
+        complete or (least is None and (worst or not budgets)),
+        "Some records have no worst case. An attack with a budget speaks for that budget alone, and one without needs "
+        "--eps. Attack at the budget that you mean, or use MinimumNorm.",
+    )
+    require(
+        least is None or all(case.reliable for case in worst),
+        "A worst case rests on targeted or failed attacks alone, which cannot show that a model is robust. "
+        "Add an untargeted attack at that budget, such as Audit.",
+    )

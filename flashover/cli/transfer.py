@@ -1,28 +1,37 @@
 """`flashover transfer`: how well examples from each source fool each target."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
 
 import flashover.datamodules  # noqa: F401 - the parser finds imported classes by their short names
 from flashover.attacks import FGSM, PGD, Audit, BudgetAttack, GeneratorAttack, PreparedModel
-from flashover.attacks.generator import CollapsedGeneratorError
 from flashover.cli import parsing
 from flashover.cli.stored import stored_data
+from flashover.digests import network_digest
 from flashover.errors import require
-from flashover.files import new_folder
-from flashover.metrics import Proportion
+from flashover.evaluation.attacker import Attacker
+from flashover.evaluation.batches import inputs_and_labels
+from flashover.evaluation.evaluator import Evaluator
+from flashover.evaluation.ranks import Ranks, destroy_process_groups
+from flashover.evaluation.records import AttackRecords
+from flashover.evaluation.summary import summarise
+from flashover.evaluation.tensors import TensorAttacker
+from flashover.evaluation.transfer import COLLAPSED, Source, TransferAttacker
+from flashover.files import local_path, new_folder
 from flashover.networks import load_network
 from flashover.networks.checkpoints import read_tensors, stored_part
+from flashover.networks.descriptions import describe
 from flashover.reports.plots import publish
+from flashover.reports.tables import remarks
 from flashover.reports.transfer import BASELINE, TransferMatrix
-from flashover.runs.batches import inputs_and_labels
 
 
 def _parser() -> parsing.Parser:
@@ -40,7 +49,11 @@ def _parser() -> parsing.Parser:
     parser.add_argument("--data", type=LightningDataModule | None, help="by default, the first target's")
     parser.add_argument("--trust", action="append", default=[], help="a class of yours that a checkpoint may import")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--out", default="transfer", help="the folder for the CSV file and the figure")
+    parser.add_argument("--devices", type=int, default=1, help="how many devices of that kind share the samples")
+    parser.add_argument(
+        "--allow_chance_accuracy", type=bool, default=False, help="go on with a target that only guesses"
+    )
+    parser.add_argument("--out", default="transfer", help="the folder for the CSV file, the figure and the records")
     return parser
 
 
@@ -57,27 +70,20 @@ def _named(entries: list[str]) -> dict[str, str]:
     return {name: path for name, (_, path) in zip(names, pairs, strict=True)}
 
 
-def _test_batches(data: LightningDataModule, limit: int, device: str) -> Iterator[tuple[Tensor, Tensor]]:
-    data.prepare_data()
-    data.setup("test")
-    for batch in data.test_dataloader():
-        inputs, labels = inputs_and_labels(batch)
-        require(labels is not None, "The data have no labels.")
-        yield inputs[:limit].to(device), labels[:limit].to(device)  # type: ignore[index]
-        limit -= len(inputs)
-        if limit <= 0:
-            return
-
-
-def _source(path: str, options: Any) -> tuple[str, Any]:
-    """What kind of source a checkpoint is, and its function from a batch to examples."""
+def _source(path: str, options: Any, device: torch.device) -> tuple[str, Source]:
+    """What kind of source a checkpoint is, and the source."""
     stored = stored_part(read_tensors(path), path)
     if "generator" in stored["networks"]:
         require(stored["model"]["init_args"]["target"] is None, f"{path} holds a targeted generator.")
-        return "generator", GeneratorAttack(path, options.eps, tuple(options.trust)).examples
-    attack: BudgetAttack = PGD(options.eps, steps=20) if options.attack == "PGD" else FGSM(options.eps)
-    model = PreparedModel(load_network(path, trust=options.trust).to(options.device))
-    return f"{options.attack} on", lambda inputs, labels: attack.perturb(model, inputs, labels, 0)
+        generator = GeneratorAttack(path, options.eps, tuple(options.trust))
+        return "generator", Source(generator.examples, options.eps, generator.identity())
+    # With no random start, an example does not depend on how the samples were shared out.
+    attack: BudgetAttack = (
+        PGD(options.eps, steps=20, random_start=False) if options.attack == "PGD" else FGSM(options.eps)
+    )
+    model = PreparedModel(network := load_network(path, trust=options.trust).to(device))
+    identity = attack.identity() | {"source": path, "source_digest": network_digest(network)}
+    return f"{options.attack} on", Source(lambda x, labels: attack.perturb(model, x, labels, 0), options.eps, identity)
 
 
 def _options(arguments: list[str]) -> Any:
@@ -88,44 +94,85 @@ def _options(arguments: list[str]) -> Any:
     own_data = any(option == "--data" for option, _ in given)
     stored = [] if own_data or not first_target else stored_data(min(_named([first_target]).values()), trust)
     parser = _parser()
-    return parser.instantiate_classes(parser.parse_args([*stored, *arguments]))
+    return parser.instantiate(parser.parse_args([*stored, *arguments]))
+
+
+def _launch(options: Any) -> tuple[torch.device, Ranks]:
+    device = torch.device(options.device)
+    if options.devices == 1:
+        return torch.empty(0, device=device).device, Ranks()
+    (fabric := Fabric(accelerator=device.type, strategy="ddp", devices=options.devices)).launch()
+    return fabric.device, Ranks(fabric.global_rank, fabric.world_size)
+
+
+def _attackers(path: str, sources: dict[str, Source], options: Any, device: torch.device) -> dict[str, Attacker]:
+    """The column of one target."""
+    network, eps = load_network(path, trust=options.trust).to(device), options.eps
+    white_box = {BASELINE: FGSM(eps), "PGD": PGD(eps, steps=20), "Audit": Audit(eps)}
+    column: dict[str, Attacker] = {name: TensorAttacker(attack, network, device) for name, attack in white_box.items()}
+    return column | {name: TransferAttacker(source, network, device) for name, source in sources.items()}
+
+
+def _feed(evaluators: list[Evaluator], loader: Iterable[Any]) -> None:
+    for batch in loader:
+        require(inputs_and_labels(batch)[1] is not None, "The data have no labels.")
+        for evaluator in evaluators:
+            evaluator.add(batch)
+        if not evaluators[0].wants_more:
+            break
+    for evaluator in evaluators:
+        evaluator.flush()
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w+=-]", "_", name)
 
 
 def run(command: str, arguments: list[str]) -> None:
     options = _options(arguments)
     require(options.data is not None, "The first target's checkpoint names no data, so give --data.")
-    require(options.max_samples > 0, "max_samples must be above zero.")
-    paths = _named(options.targets)
-    targets = [PreparedModel(load_network(path, trust=options.trust).to(options.device)) for path in paths.values()]
-    white_box = {BASELINE: FGSM(options.eps), "PGD": PGD(options.eps, steps=20), "Audit": Audit(options.eps)}
-    sources = {}
-    for name, path in _named(options.sources).items():
-        kind, make = _source(path, options)
-        sources[f"{kind} {name}"] = make
+    require(min(options.max_samples, options.devices) > 0, "max_samples and devices must be above zero.")
+    out, targets, data = local_path(options.out), _named(options.targets), options.data
+    device, ranks = _launch(options)
+    made = {name: _source(path, options, device) for name, path in _named(options.sources).items()}
+    sources = {f"{kind} {name}": source for name, (kind, source) in made.items()}
+    ranks.from_rank_zero(data.prepare_data)
+    data.setup("test")
+    loader, stop = data.test_dataloader(), not options.allow_chance_accuracy
+    shared = {"ranks": ranks, "max_samples": options.max_samples, "root": out.parent, "stop_at_chance": stop}
+    cells = {
+        (target, row): Evaluator(attacker, loader, _folder_name(row), **shared)
+        for target, path in targets.items()
+        for row, attacker in _attackers(path, sources, options, device).items()
+    }
+    _feed(list(cells.values()), loader)
 
-    standing, total = {name: [0] * len(targets) for name in ("clean", *white_box, *sources)}, 0
-    for inputs, labels in _test_batches(options.data, options.max_samples, options.device):
-        indices, total = torch.arange(total, total + len(inputs)), total + len(inputs)
-        examples = {}
-        for name, make in list(sources.items()):
-            try:
-                examples[name] = make(inputs, labels)
-            except CollapsedGeneratorError:
-                standing[name] = []
-                del sources[name]
-        for column, target in enumerate(targets):
-            results = {name: attack(target, inputs, labels, indices=indices) for name, attack in white_box.items()}
-            results |= {
-                name: white_box[BASELINE].judge(target, inputs, made, labels) for name, made in examples.items()
-            }
-            standing["clean"][column] += results[BASELINE].clean_accuracy.count
-            for name, result in results.items():
-                standing[name][column] += result.robust_accuracy.count
+    found = {cell: evaluator.conclude() for cell, evaluator in cells.items()}
+    folder = ranks.from_rank_zero(lambda: new_folder(out))
+    for (target, row), records in found.items():
+        records.settings = {"checkpoint": targets[target], "data": describe(data)}
+        records.class_names = list(getattr(data, "class_names", ()))
+        wanted = folder / _folder_name(target) / records.stage / records.name
+        cells[target, row].save(records, wanted if ranks.rank else new_folder(wanted))
+    if ranks.rank == 0:
+        _present(options.eps, list(targets), list(sources), found, folder)
+    for evaluator in cells.values():
+        evaluator.close()
+    destroy_process_groups()
 
-    shares = {name: [Proportion(count, total) for count in counts] for name, counts in standing.items()}
-    references = {name: shares.pop(name) for name in ("clean", *white_box)}
-    matrix = TransferMatrix(options.eps, list(paths), references, {name: row or None for name, row in shares.items()})
-    folder = new_folder(Path(options.out))
+
+def _present(
+    eps: float, targets: list[str], sources: list[str], found: dict[tuple[str, str], AttackRecords], folder: Path
+) -> None:
+    matrix = TransferMatrix(eps, targets, {"clean": [summarise(found[t, BASELINE]).clean_accuracy for t in targets]})
+    for row in dict.fromkeys(row for _, row in found):
+        shares = [summarise(found[target, row]).robust_accuracy for target in targets]
+        if row in sources:
+            matrix.sources[row] = None if COLLAPSED in found[targets[0], row].evidence.doubts else shares
+        else:
+            matrix.references[row] = shares
     matrix.write_csv(folder / "transfer.csv")
     publish(matrix.figure(), folder / "transfer.png", [], "", 0)
-    print(f"{matrix.text(colour=sys.stdout.isatty())}\n\ntransfer.csv and transfer.png: {folder}")
+    notes = [f"{target}, {remark}" for (target, _), records in found.items() for remark in remarks([records])]
+    print(matrix.text(colour=sys.stdout.isatty()), *notes, sep="\n")
+    print(f"\ntransfer.csv, transfer.png and the records: {folder}")

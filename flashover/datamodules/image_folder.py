@@ -11,10 +11,10 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from flashover.datamodules.class_folders import match_classes
+from flashover.datamodules.loaders import evaluation_loader, training_loader
 from flashover.datamodules.tensors import Batch
 from flashover.errors import require
 from flashover.runs.images import image_files, read_image
-from flashover.runs.loaders import evaluation_loader, training_loader
 
 
 class ImageFolder(LightningDataModule):

@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
+from flashover.datamodules.loaders import evaluation_loader, training_loader
 from flashover.datamodules.tensors import AugmentedImages, Images
 from flashover.errors import require
-from flashover.runs.loaders import evaluation_loader, training_loader
 
 
 class InMemoryData(LightningDataModule, ABC):

@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
+from flashover.datamodules.loaders import evaluation_loader
 from flashover.datamodules.manifests import Listed, list_clips
 from flashover.errors import InputError, require
 from flashover.extras import import_extra
-from flashover.runs.loaders import evaluation_loader
 
 
 class SpeechClips(LightningDataModule):

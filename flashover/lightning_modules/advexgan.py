@@ -10,17 +10,18 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from flashover import lightning_adapter as adapter
 from flashover.attacks import Audit, PreparedModel
 from flashover.attacks.generator import COLLAPSED_BELOW, strength
 from flashover.errors import InputError, require
+from flashover.evaluation.tensors import TensorAttacker
 from flashover.goals.classification import Goal
+from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, RunSchedule, scheduled
 from flashover.networks import load_network
 from flashover.networks.outputs import in_parts
 from flashover.reports import pictures, plots
-from flashover.runs.outputs import class_names, log_folder, tensorboards
-from flashover.runs.sample_ids import stage_name
 
 
 class AdvExGAN(ClassifierModule):
@@ -136,6 +137,7 @@ class AdvExGAN(ClassifierModule):
         size = torch.linalg.vector_norm(outputs.float().flatten(1), self.p, 1)
         return fooling + self.alpha * size.clamp_min(self.floor)
 
+    @explaining_memory()
     def training_step(self, batch: Any, batch_idx: int) -> None:
         images, labels = self.labelled(batch)
         anchors, logged = self._anchors(images, labels, torch.randint_like(labels, 2**20)), {}
@@ -211,6 +213,10 @@ class AdvExGAN(ClassifierModule):
         # Autocast would otherwise go on using its half-precision copies of the old weights.
         torch.clear_autocast_cache()
 
+    def on_validation_epoch_start(self) -> None:
+        super().on_validation_epoch_start()
+        self.start_evaluators(TensorAttacker(Audit(self.eps), self.network, self.device), self.audit_samples)
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         images, labels = self.labelled(batch)
         ids = self._ids[dataloader_idx].next(len(images))
@@ -226,7 +232,7 @@ class AdvExGAN(ClassifierModule):
         if self.target is not None:
             figures["target_rate"] = fooled_as == anchors
         self.add_to_means(dataloader_idx, ids.counts, **figures)
-        self.add_robustness(dataloader_idx, "audit_accuracy", Audit(self.eps), images, labels, ids, self.audit_samples)
+        self._evaluators[dataloader_idx].add((images, labels))
         if batch_idx == 0:
             self._shown = images[:8], outputs[:8]
 
@@ -238,17 +244,17 @@ class AdvExGAN(ClassifierModule):
                 f"The generator has collapsed (output {weakest:.1g}): a failed attack, not a robust classifier."
             )
             means = {name: torch.nan if name.startswith("generator_") else value for name, value in means.items()}
-        return {**means, "collapsed": float(collapsed)}
+        return {**means, **self.robust_figures("audit_accuracy"), "collapsed": float(collapsed)}
 
     def on_validation_epoch_end(self) -> None:
         super().on_validation_epoch_end()
-        folder, stage = log_folder(self.trainer), stage_name(self.trainer)
+        folder, stage = adapter.log_folder(self.trainer), adapter.stage_name(self.trainer)
         if self._shown is None or not self.trainer.is_global_zero or not self.trainer.loggers:
             return
-        rows, names = {}, dict(enumerate(class_names(self.trainer)))
+        rows, names = {}, dict(enumerate(adapter.class_names(self.trainer)))
         for scale in (0, 0.25, 0.5, 1, 2):
             images = self.perturbed(*self._shown, scale)
             captions = [names.get(label, str(label)) for label in self(images).argmax(1).tolist()]
             rows[f"ε = {scale * self.eps:.3g}"] = list(zip(images, captions, strict=True))
-        path, boards = folder / stage / "generator.png", tensorboards(self.trainer)
+        path, boards = folder / stage / "generator.png", adapter.tensorboards(self.trainer)
         plots.publish(pictures.picture_grid(rows), path, boards, f"{stage}/generator", self.current_epoch)

@@ -1,7 +1,7 @@
 """What Flashover's LightningModules share: checkpoints that describe themselves, exact resuming and exact counts."""
 
-from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,11 +11,24 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from flashover import __version__
+from flashover import lightning_adapter as adapter
+from flashover.errors import InputError
+from flashover.evaluation.sample_ids import SampleIds
 from flashover.models.precision import mixed, native_bfloat16
 from flashover.networks import checkpoints
 from flashover.networks.descriptions import build, class_path, describe, from_known_library
-from flashover.runs.outputs import datamodule, log_shared
-from flashover.runs.sample_ids import SampleIds, evaluation_ids, stage_name
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """A training batch cannot be split behind the user's back, since that would change BatchNorm's statistics."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "Training ran out of memory. Lower the data's `batch_size` (`--data.batch_size`). For a Victim or an "
+            "Extraction, raising the Trainer's `accumulate_grad_batches` to match keeps the size of a step."
+        ) from error
 
 
 class FlashoverModule(LightningModule):
@@ -58,14 +71,18 @@ class FlashoverModule(LightningModule):
         with checkpoints.explaining_misfit(self.network, "the checkpoint"):
             return super().load_state_dict(*args, **kwargs)
 
+    @property
+    def data(self) -> Any:
+        """The user's DataModule, if there is one."""
+        return adapter.datamodule(self.trainer)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        data = datamodule(self.trainer)
         checkpoint["flashover"] = {
             "format": checkpoints.FORMAT,
             "version": __version__,
             "model": self.description(),
             "networks": {part: describe(getattr(self, part)) for part in self.parts},
-            "data": None if data is None else describe(data),
+            "data": None if self.data is None else describe(self.data),
             "run": {name: value for name, value in self.run_settings.items() if name != "model"},
             "seed": self._seed,
         }
@@ -80,6 +97,7 @@ class FlashoverModule(LightningModule):
         self._seed = checkpoint["flashover"]["seed"]
 
     def setup(self, stage: str) -> None:
+        adapter.set_up(self.trainer)
         if stage == "fit":
             self.train()  # a network passed in eval mode would otherwise train in it
             self._set_layout(torch.channels_last)
@@ -102,6 +120,10 @@ class FlashoverModule(LightningModule):
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
+    @explaining_memory()
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        super().backward(loss, *args, **kwargs)
+
     def training_precision(self) -> AbstractContextManager[Any]:
         """bfloat16 where the hardware has it, unless the Trainer has been given a precision."""
         if self.mixed_precision and self.trainer.precision == "32-true" and native_bfloat16(self.device):
@@ -110,28 +132,34 @@ class FlashoverModule(LightningModule):
 
     def log_training(self, **values: Tensor) -> None:
         """Logs on the steps that the loggers write, since logging costs as much as a small network's step."""
-        if self.trainer._logger_connector.should_update_logs:
+        if adapter.logs_this_step(self.trainer):
             self.log_dict({f"train/{name}": value.detach().float() for name, value in values.items()}, prog_bar=True)
+
+    def suffix(self, loader: int) -> str:
+        return f"/dataloader_{loader}" if len(self._ids) > 1 else ""
 
     def add_to_means(self, loader: int, counts: Tensor, **values: Tensor) -> None:
         """Takes one value a sample for each `val/` or `test/` figure. Only the samples that `counts` marks are used."""
-        counts, suffix = counts.to(self.device), f"/dataloader_{loader}" if len(self._ids) > 1 else ""
+        counts, suffix = counts.to(self.device), self.suffix(loader)
         for name, value in values.items():
             mean = self._means.setdefault(name + suffix, MeanMetric(nan_strategy="disable").to(self.device))
             mean.update(value.float()[counts])
 
     def reported(self, means: dict[str, float]) -> dict[str, float]:
-        """What to log of an epoch's means, which are the same on every rank."""
+        """What to log of an epoch, from its means. Every rank calls this, with the same ones."""
         return means
 
     def on_validation_epoch_start(self) -> None:
-        self._ids, self._means = evaluation_ids(self.trainer), {}
+        adapter.require_chosen_weights(self.trainer)
+        ranks = adapter.ranks(self.trainer)
+        self._ids, self._means = [SampleIds(loader, ranks) for loader in adapter.evaluation_loaders(self.trainer)], {}
 
     def on_validation_epoch_end(self) -> None:
-        means, stage = {name: float(mean.compute()) for name, mean in self._means.items()}, stage_name(self.trainer)
-        log_shared(
-            self, {f"{stage}/{name}": value for name, value in self.reported(means).items()}, ("accuracy", "agreement")
-        )
+        self.log_figures(self.reported({name: float(mean.compute()) for name, mean in self._means.items()}))
+
+    def log_figures(self, figures: dict[str, float]) -> None:
+        named = {f"{adapter.stage_name(self.trainer)}/{name}": value for name, value in figures.items()}
+        adapter.log_shared(self, named, ("accuracy", "agreement"))
 
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()

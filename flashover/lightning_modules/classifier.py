@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashover.attacks import Attack
+from flashover import lightning_adapter as adapter
 from flashover.errors import InputError
+from flashover.evaluation.attacker import Attacker
+from flashover.evaluation.batches import inputs_and_labels
+from flashover.evaluation.evaluator import Evaluator
+from flashover.evaluation.summary import summarise
 from flashover.lightning_modules.base import FlashoverModule
 from flashover.models import checks
 from flashover.models.isolation import isolated
 from flashover.networks.outputs import logits_in
-from flashover.runs.batches import inputs_and_labels
-from flashover.runs.sample_ids import Identified
 
 
 class ClassifierModule(FlashoverModule):
@@ -22,6 +24,7 @@ class ClassifierModule(FlashoverModule):
         super().__init__(mixed_precision)
         self.network = network
         self._classes: int | None = None
+        self._evaluators: list[Evaluator] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
         return logits_in(self.network(inputs), len(inputs))
@@ -45,14 +48,15 @@ class ClassifierModule(FlashoverModule):
             checks.checked_classes(labels, inputs.new_empty(1, 1).expand(len(inputs), classes), "labels")
         return inputs, labels.long().view(-1)
 
-    def add_robustness(
-        self, loader: int, name: str, attack: Attack, inputs: Tensor, labels: Tensor, ids: Identified, limit: int
-    ) -> None:
-        """Adds to the mean `name` whether each of the epoch's first `limit` samples withstands the attack."""
-        counts = (ids.counts & (ids.place < limit)).to(self.device)
-        holds = torch.zeros_like(counts)
-        if counts.any():
-            holds[counts] = ~attack(
-                self.network, inputs[counts], labels[counts], indices=ids.indices[counts.cpu()]
-            ).success
-        self.add_to_means(loader, counts, **{name: holds})
+    def start_evaluators(self, attacker: Attacker, max_samples: int | None = None) -> None:
+        """One for each dataloader of the epoch that is starting."""
+        ranks, loaders = adapter.ranks(self.trainer), adapter.evaluation_loaders(self.trainer)
+        self._evaluators = [Evaluator(attacker, loader, ranks=ranks, max_samples=max_samples) for loader in loaders]
+
+    def robust_figures(self, name: str) -> dict[str, float]:
+        """Ends the evaluators, and gives each one's robust accuracy, and whether it is unreliable."""
+        figures, evaluators, self._evaluators = dict[str, float](), self._evaluators, []
+        for number, evaluator in enumerate(evaluators):
+            robust, suffix = summarise(evaluator.conclude()).robust_accuracy, self.suffix(number)
+            figures |= {f"{name}{suffix}": robust.value, f"{name}_unreliable{suffix}": float(not robust.reliable)}
+        return figures

@@ -7,12 +7,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
+from flashover import lightning_adapter as adapter
 from flashover.attacks.speech import decoding
+from flashover.callbacks import AttackCallback
 from flashover.errors import require
+from flashover.evaluation.sample_ids import SampleIds
 from flashover.networks.checkpoints import load_weights_file
 from flashover.networks.recognisers import HubRecogniser, Recogniser
-from flashover.runs.outputs import gathered, log_shared
-from flashover.runs.sample_ids import evaluation_ids, stage_name
 
 
 class SpeechVictim(LightningModule):
@@ -45,8 +46,12 @@ class SpeechVictim(LightningModule):
             load_weights_file(self.network.network, weights)
         self.sample_rate = self.network.sample_rate
 
+    def setup(self, stage: str) -> None:
+        adapter.set_up(self.trainer)
+
     def on_test_epoch_start(self) -> None:
-        self._ids = evaluation_ids(self.trainer)
+        self._ranks = adapter.ranks(self.trainer)
+        self._ids = [SampleIds(loader, self._ranks) for loader in adapter.evaluation_loaders(self.trainer)]
         self._pairs: list[tuple[str, str]] = []
         self._problems: list[str] = []
 
@@ -59,15 +64,15 @@ class SpeechVictim(LightningModule):
                 self._pairs.append((decoding.greedy(self.network([clip["waveform"]])[0], alphabet), truth))
 
     def on_test_epoch_end(self) -> None:
-        pairs, problems = gathered(self._pairs, self.trainer), gathered(self._problems, self.trainer)
+        pairs, problems = self._ranks.gather(self._pairs), self._ranks.gather(self._problems)
         figures = {"transcribed_clips": float(len(pairs)), "unreadable_clips": float(len(problems))}
         if pairs:
             heard, truths = map(list, zip(*pairs, strict=True))
             figures |= {"wer": float(word_error_rate(heard, truths)), "cer": float(char_error_rate(heard, truths))}
-        if problems and not any(hasattr(callback, "results") for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+        if problems and not any(isinstance(callback, AttackCallback) for callback in adapter.callbacks(self.trainer)):
             rank_zero_warn(f"Left out: {'; '.join(problems)}")
-        stage = stage_name(self.trainer)
-        log_shared(self, {f"{stage}/{name}": value for name, value in figures.items()})
+        stage = adapter.stage_name(self.trainer)
+        adapter.log_shared(self, {f"{stage}/{name}": value for name, value in figures.items()})
 
     on_validation_epoch_start = on_test_epoch_start
     validation_step = test_step

@@ -11,15 +11,18 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from flashover import lightning_adapter as adapter
 from flashover.attacks import PGD, BudgetAttack, PreparedModel
+from flashover.callbacks import LastCheckpoint
 from flashover.engine.rows import Rows
 from flashover.errors import require
+from flashover.evaluation.tensors import TensorAttacker
+from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, scheduled
 from flashover.networks.checkpoints import load_weights_file
 from flashover.networks.normalised import ImageClassifier, Normalised
 from flashover.networks.outputs import in_parts
-from flashover.runs.outputs import log_folder, save_checkpoint
 
 
 class Victim(ClassifierModule):
@@ -65,6 +68,7 @@ class Victim(ClassifierModule):
             trades is None or (isinstance(attack, PGD) and attack.random_start),
             "TRADES needs PGD with a random start as its attack, since its loss has no gradient at the clean input.",
         )
+        require(robust_samples > 0, "robust_samples must be above zero.")
         if weights is not None:
             load_weights_file(network, weights)
         super().__init__(network if mean is None or std is None else Normalised(network, mean, std), mixed_precision)
@@ -73,12 +77,14 @@ class Victim(ClassifierModule):
         self.attack, self.trades, self.attack_warmup = attack, trades, attack_warmup
         self.robust_samples, self.robust_eps = robust_samples, robust_eps
         self.best_path: Path | None = None
-        self._best_robust = -1.0
+        self._best_robust, self._improved = -1.0, False
+        self._checkpoints = Path()
         self._attacked: PreparedModel | None = None
 
     def configure_optimizers(self) -> Any:
         return scheduled(self.optimizer(self.network.parameters()), self.scheduler, self.trainer)
 
+    @explaining_memory()
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self.labelled(batch)
         adversarial = inputs if self.attack is None else self._adversarial(self.attack, inputs, labels)
@@ -106,24 +112,40 @@ class Victim(ClassifierModule):
 
         return attack.perturb(self._attacked, inputs, labels, seed, divergence)
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and self.attack is not None:
+            last = next((c.path for c in self.trainer.checkpoint_callbacks if isinstance(c, LastCheckpoint)), None)
+            self._checkpoints = last.parent if last else adapter.new_run_folder(self.trainer, "checkpoints")
+
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
         self._attacked = None
+
+    def on_validation_epoch_start(self) -> None:
+        super().on_validation_epoch_start()
+        self._evaluators = []
+        if self.attack is not None and adapter.fitting(self.trainer):
+            # Never the training attack itself, which a model can learn to dodge.
+            check = PGD(self.robust_eps or self.attack.eps, self.attack.norm, steps=20, bounds=self.attack.bounds)
+            self.start_evaluators(TensorAttacker(check, self.network, self.device), self.robust_samples)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         inputs, labels = self.labelled(batch)
         ids, logits = self._ids[dataloader_idx].next(len(inputs)), in_parts(self, inputs).float()
         loss = F.cross_entropy(logits, labels, reduction="none")
         self.add_to_means(dataloader_idx, ids.counts, accuracy=logits.argmax(1) == labels, loss=loss)
-        if self.attack is not None and self.trainer.state.fn == "fit":
-            # Never the training attack itself, which a model can learn to dodge.
-            check = PGD(self.robust_eps or self.attack.eps, self.attack.norm, steps=20, bounds=self.attack.bounds)
-            self.add_robustness(dataloader_idx, "robust_accuracy", check, inputs, labels, ids, self.robust_samples)
+        if self._evaluators:
+            self._evaluators[dataloader_idx].add((inputs, labels))
 
     def reported(self, means: dict[str, float]) -> dict[str, float]:
-        if "robust_accuracy" not in means or self.trainer.sanity_checking:
+        means |= self.robust_figures("robust_accuracy")
+        name = next((name for name in means if name.startswith("robust_accuracy")), None)  # the first dataloader's
+        if name is None or self.trainer.sanity_checking:
             return means
-        robust, best = means["robust_accuracy"], self._best_robust
+        if means[name.replace("accuracy", "accuracy_unreliable")]:
+            return {**means, "catastrophic_overfitting": 0.0}  # an epoch that hides from the attack is not the best
+        robust, best = means[name], self._best_robust
         overfitted = best > 0.2 and robust < best / 2
         if overfitted:
             rank_zero_warn(
@@ -133,10 +155,11 @@ class Victim(ClassifierModule):
         self._best_robust, self._improved = max(best, robust), robust > best
         return {**means, "catastrophic_overfitting": float(overfitted)}
 
-    def on_train_epoch_end(self) -> None:
-        if vars(self).pop("_improved", False):
-            self.best_path = log_folder(self.trainer) / "checkpoints" / "best.ckpt"
-            save_checkpoint(self.trainer, self.best_path)
+    def on_validation_end(self) -> None:
+        # At once: with several checks in an epoch, the weights at its end are not those that were measured.
+        if self._improved:
+            self._improved, self.best_path = False, self._checkpoints / "best.ckpt"
+            adapter.save_checkpoint(self.trainer, self.best_path)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -1,6 +1,5 @@
-"""Per-sample records, and the tables, plots and pages made from them."""
+"""Tables, plots and the page, made from records."""
 
-from flashover.reports.records import AttackRecords, Record, find_records
-from flashover.reports.summary import Summary, summarise
+from flashover.evaluation.records import AttackRecords
 
-__all__ = ["AttackRecords", "Record", "Summary", "find_records", "summarise"]
+__all__ = ["AttackRecords"]

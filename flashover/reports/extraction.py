@@ -1,42 +1,17 @@
-"""The stored outcome of one extraction, and the curves that several make."""
+"""The table and the curves that several extractions make."""
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from flashover.errors import require
-from flashover.files import replacing
-from flashover.metrics import Proportion
+from flashover.evaluation.extraction import ExtractionRecord
 
-FORMAT = 1
 MEASURES = {
     "accuracy": "accuracy",
     "agreement": "agreement with the victim",
     "transfer_rate": "attacks that carry over",
 }
-
-
-@dataclass(frozen=True)
-class ExtractionRecord:
-    queries: int
-    answer: str
-    measurement_queries: int
-    shares: dict[str, Proportion]
-
-    def write(self, folder: Path) -> None:
-        with replacing(folder / "extraction.json") as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1), encoding="utf-8")
-
-
-def find_extractions(run: Path) -> Iterator[ExtractionRecord]:
-    for path in sorted(run.rglob("extraction.json")):
-        stored = json.loads(path.read_bytes())
-        require(stored.pop("format") <= FORMAT, f"{path} is from a later Flashover; upgrade to read it.")
-        yield ExtractionRecord(**{**stored, "shares": {k: Proportion(**v) for k, v in stored["shares"].items()}})
 
 
 def extraction_rows(records: Sequence[ExtractionRecord]) -> list[list[str]]:

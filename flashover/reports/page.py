@@ -4,8 +4,8 @@ import base64
 import io
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,47 +14,47 @@ import jinja2
 from matplotlib.figure import Figure
 
 from flashover.errors import require
+from flashover.evaluation.extraction import find_extractions
+from flashover.evaluation.grouping import Evaluation, evaluations
+from flashover.evaluation.records import AttackRecords
+from flashover.evaluation.summary import summarise
+from flashover.evaluation.worst_case import comparisons, eps_by_norm, unsearched, worst_cases
 from flashover.metrics import Proportion
-from flashover.reports import plots
-from flashover.reports.analysis import Budget, Evaluation, as_json, comparisons, evaluations
-from flashover.reports.extraction import extraction_curves, extraction_rows, find_extractions
-from flashover.reports.records import AttackRecords
-from flashover.reports.speech import speech_scalars
-from flashover.reports.summary import share, summarise
-from flashover.reports.tables import tables
+from flashover.reports import plots, tables
+from flashover.reports.extraction import extraction_curves, extraction_rows
 
-FORMAT = 1
+FORMAT = 2
 _SOUNDS_SHOWN = 4
 
 
-def budget_name(budget: Budget) -> str:
-    return f"{plots.NORM_NAMES[budget[0]]} {budget[1]:.4g}"
-
-
-@dataclass
 class Report:
-    """Made from records alone. With `eps`, worst cases are taken at that budget in place of the attacks' own."""
+    """Made from records alone.
 
-    runs: Sequence[Path]
-    eps: float | None = None
+    Args:
+        runs: The folders to search for records.
+        eps: Worst cases are taken at this budget, or at one for each norm, in place of the attacks' own.
+    """
 
-    def __post_init__(self) -> None:
-        for run in self.runs:
+    def __init__(self, runs: Sequence[Path], eps: float | Mapping[str, float] | None = None) -> None:
+        for run in runs:
             require(run.is_dir(), f"There is no folder at {run}.")
-        self.evaluations = evaluations(self.runs)
-        self.extractions = [record for run in self.runs for record in find_extractions(run)]
-        require(self.evaluations or self.extractions, f"There are no records under {', '.join(map(str, self.runs))}.")
-        self.comparisons = list(comparisons(self.evaluations, self.eps))
-
-    def worst_cases(self, found: Evaluation) -> list[tuple[Budget, Proportion]]:
-        return [(budget, share(found.worst_case(budget).values())) for budget in found.budgets(self.eps)]
+        self.evaluations = evaluations(runs)
+        self.extractions = [record for run in runs for record in find_extractions(run)]
+        require(self.evaluations or self.extractions, f"There are no records under {', '.join(map(str, runs))}.")
+        budgets = None if eps is None else eps_by_norm(self.evaluations, eps)
+        self.worst_cases = {found.title: worst_cases(found, budgets) for found in self.evaluations}
+        self.unsearched = {
+            found.title: unsearched(self.worst_cases[found.title], budgets) for found in self.evaluations
+        }
+        self.comparisons = list(comparisons(self.worst_cases))
 
     def summary(self) -> dict[str, Any]:
         models = [
             {
                 "title": found.title,
                 "worst_cases": [
-                    {"norm": b[0], "eps": b[1], "robust_accuracy": as_json(s)} for b, s in self.worst_cases(found)
+                    {**case.budget._asdict(), "robust_accuracy": _plain(case.robust_accuracy)}
+                    for case in self.worst_cases[found.title]
                 ],
                 "attacks": [_attack_summary(attack) for attack in found.attacks],
             }
@@ -63,54 +63,31 @@ class Report:
         return {
             "format": FORMAT,
             "models": models,
-            "comparisons": [{**asdict(c), "difference": c.difference, "p_value": c.p_value} for c in self.comparisons],
-            "extractions": [
-                {**asdict(r), "shares": {k: as_json(s) for k, s in r.shares.items()}} for r in self.extractions
-            ],
+            "comparisons": [{**vars(c), "difference": c.difference, "p_value": c.p_value} for c in self.comparisons],
+            "extractions": [{**vars(r), "shares": _plain(r.shares)} for r in self.extractions],
         }
 
     def html(self) -> str:
-        paired = [
-            [
-                c.first,
-                c.second,
-                budget_name(c.budget),
-                c.samples,
-                c.only_first,
-                c.only_second,
-                f"{100 * c.difference:+.1f}",
-                f"{c.p_value:.2g}",
-            ]
-            for c in self.comparisons
-        ]
-        header: list[object] = [
-            "A",
-            "B",
-            "budget",
-            "samples",
-            "only A holds",
-            "only B holds",
-            "A − B, points",
-            "p (McNemar)",
-        ]
         records = self.extractions
         template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
         return jinja2.Template(template, autoescape=True).render(
             sections=[self._section(found) for found in self.evaluations],
-            comparisons=paired and [header, *paired],
+            comparisons=self.comparisons and tables.comparison_rows(self.comparisons),
             extraction=records and {"rows": extraction_rows(records), "curves": _drawn(extraction_curves(records))},
         )
 
     def _section(self, found: Evaluation) -> dict[str, Any]:
-        norms = dict.fromkeys(attack.norm for attack in found.on_classes)
-        curves = ({_unique_name(a, found): a for a in found.on_classes if a.norm == norm} for norm in norms)
+        curves: dict[tuple[str, str], dict[str, AttackRecords]] = {}
+        for attack in filter(plots.has_curve, found.attacks):
+            curves.setdefault((attack.evidence.norm, attack.goal), {})[_unique_name(attack, found)] = attack
         return {
             "title": found.title,
-            "worst_cases": [(budget_name(budget), held) for budget, held in self.worst_cases(found)],
-            "tables": tables(found.attacks),
-            "notes": [f"{attack.name}: {note}" for attack in found.attacks for note in attack.notes],
-            "curves": [_drawn(plots.accuracy_curves(group)) for group in curves],
-            "by_class": found.by_class(),
+            "worst_cases": self.worst_cases[found.title],
+            "unsearched": self.unsearched[found.title],
+            "table": tables.summary_rows(found.attacks),
+            "notes": tables.remarks(found.attacks),
+            "curves": [_drawn(plots.accuracy_curves(group)) for group in curves.values()],
+            "by_class": tables.class_rows(found.attacks),
             "attacks": [_gallery(attack) for attack in found.attacks],
         }
 
@@ -121,18 +98,19 @@ def _unique_name(attack: AttackRecords, found: Evaluation) -> str:
 
 
 def _attack_summary(attack: AttackRecords) -> dict[str, Any]:
-    figures = speech_scalars(attack) if attack.kind == "speech" else vars(summarise(attack))
-    plain = {
-        k: as_json(v) if isinstance(v, Proportion) else v if math.isfinite(v) else None for k, v in figures.items()
-    }
-    return {
-        "name": attack.name,
-        "norm": attack.norm,
-        "eps": attack.eps,
-        **plain,
-        "notes": attack.notes,
-        "settings": attack.settings,
-    }
+    figures = dict(vars(summarise(attack)))
+    about = {"name": attack.name, **asdict(attack.evidence), "threshold": attack.threshold, "goal": attack.goal}
+    return about | _plain(figures.pop("extra") | figures) | {"notes": attack.notes, "settings": attack.settings}
+
+
+def _plain(figure: Any) -> Any:
+    """As JSON can hold it, with no NaN or infinity."""
+    if isinstance(figure, dict):
+        return {name: _plain(value) for name, value in figure.items()}
+    if isinstance(figure, Proportion):
+        counts = {"count": figure.count, "samples": figure.total, "reliable": figure.reliable}
+        return {"value": _plain(figure.value), "interval": figure.interval, **counts}
+    return figure if math.isfinite(figure) else None
 
 
 def _gallery(attack: AttackRecords) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from flashover.reports.records import AttackRecords, Record
+from flashover.evaluation.records import AttackRecords, Record
 
 _SIDE, _GAP, _CAPTION, _MARGIN = 112, 8, 20, 28
 
@@ -16,10 +16,6 @@ _SIDE, _GAP, _CAPTION, _MARGIN = 112, 8, 20, 28
 @cache
 def _font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 11)
-
-
-def is_picture(sample: Tensor) -> bool:
-    return (sample.ndim == 3 and len(sample) in (1, 3)) or sample.ndim == 2
 
 
 def _tile(image: Tensor) -> Image.Image:

@@ -12,11 +12,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from flashover.evaluation.records import AttackRecords, Record
 from flashover.files import replacing
-from flashover.reports.records import AttackRecords, Record
-from flashover.reports.summary import breaking_distances
+from flashover.metrics.evidence import norm_name
 
-NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 _MOST_CLASSES_SHOWN = 30
 
 
@@ -40,23 +39,27 @@ def publish(figure: Figure | Image.Image, path: Path, boards: Sequence[Any], tag
         board.add_image(tag, np.asarray(image), step, dataformats="HWC")
 
 
+def has_curve(attack: AttackRecords) -> bool:
+    return bool(attack.records) and attack.evidence.speaks_for(attack.evidence.eps or 0.0)
+
+
 def accuracy_curves(attacks: Mapping[str, AttackRecords]) -> Figure:
-    """Accuracy against the budget, for attacks in one norm."""
+    """Accuracy against the budget, for attacks in one norm. Nothing is drawn at a budget that was not searched."""
     figure = Figure(figsize=(5.2, 3.5))
     axes = figure.add_axes((0.12, 0.14, 0.84, 0.83))  # working out the margins would double the time
     for label, attack in attacks.items():
-        distances = np.sort(list(breaking_distances(attack.records).values()))
-        finite = distances[np.isfinite(distances)]
-        if attack.eps is None:
+        evidence, distances = attack.evidence, np.sort(list(attack.breaking_distances().values()))
+        robust = evidence.robust_accuracy(distances.tolist())
+        label = literal(f"{label} (n={robust.total}{', targeted' * evidence.targeted}){robust.mark}")
+        if evidence.eps is None:
+            finite = distances[np.isfinite(distances)]
             budgets = np.unique([0.0, *finite, 1.05 * finite.max(initial=0) or 1.0])
-            reach, style = budgets, {"drawstyle": "steps-post"}
+            left = 1 - np.searchsorted(distances, budgets, side="right") / len(distances)
+            axes.plot(budgets, 100 * left, drawstyle="steps-post", label=label)
         else:
-            # A fixed-budget attack measures one point, and says nothing of smaller budgets.
-            budgets, reach = np.array([0, attack.eps]), np.array([0, finite.max(initial=0)])
-            style = {"linestyle": ":", "marker": "o"}
-        left = 100 * (1 - np.searchsorted(distances, reach, side="right") / len(distances))
-        axes.plot(budgets, left, label=literal(f"{label} (n={len(distances)})"), **style)  # type: ignore[arg-type]
-        axes.set_xlabel(f"{NORM_NAMES[attack.norm]} budget ε")
+            left = np.array([evidence.robust_accuracy(distances.tolist(), 0).value, robust.value])
+            axes.plot([0, evidence.eps], 100 * left, "o", label=label, clip_on=False)
+        axes.set_xlabel(literal(f"{norm_name(evidence.norm)} budget ε"))
     axes.set(ylabel="accuracy left (%)", ylim=(-2, 102), xlim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
@@ -78,7 +81,7 @@ def pair_heat_map(attack: AttackRecords) -> Figure:
     figure = Figure(figsize=(6.4, 5.4), layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(np.ma.masked_invalid(grid), cmap="YlGnBu")
-    figure.colorbar(image, label=f"median least {NORM_NAMES[attack.norm]} distance")
+    figure.colorbar(image, label=literal(f"median least {norm_name(attack.evidence.norm)} distance"))
     axes.set(xlabel="target", ylabel="source", title=literal(attack.name))
     if len(classes) <= _MOST_CLASSES_SHOWN:
         names = [literal(attack.class_name(label)[:14]) for label in classes]

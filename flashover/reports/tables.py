@@ -1,41 +1,70 @@
-"""Tables of results, as rows of text."""
+"""Tables of results, as rows of text whose first is the header."""
 
+import math
 from collections.abc import Sequence
 
-from flashover.reports.records import AttackRecords
-from flashover.reports.speech import speech_rows
-from flashover.reports.summary import summarise
+from tabulate import tabulate
+
+from flashover.evaluation.records import AttackRecords
+from flashover.evaluation.summary import by_class, summarise
+from flashover.evaluation.worst_case import Comparison
+from flashover.metrics import Proportion
+from flashover.metrics.evidence import budget_name
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Rows as a plain-text table, the first being the header."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    return "\n".join([lines[0], "  ".join("-" * width for width in widths), *lines[1:]])
-
-
-def budget_text(attack: AttackRecords) -> str:
-    eps = attack.eps if attack.threshold is None else attack.threshold
-    return f"{attack.norm}, any size" if eps is None else f"{attack.norm} {eps:.4g}"
+    return tabulate(rows, "firstrow", disable_numparse=True)
 
 
 def summary_rows(attacks: Sequence[AttackRecords]) -> list[list[str]]:
-    rows = [["attack", "budget", "clean", "robust accuracy (95% interval)", "success", "median distance", "queries"]]
-    for attack in attacks:
-        found = summarise(attack)
+    summaries = [summarise(attack) for attack in attacks]
+    extra = list(dict.fromkeys(name for found in summaries for name in found.extra))
+    header = ["attack", "budget", "clean", "robust accuracy (95% interval)", "success", "median distance", "queries"]
+    rows = [[*header, *(name.removesuffix("_rate").replace("_", " ").replace(" db", " dB") for name in extra)]]
+    for attack, found in zip(attacks, summaries, strict=True):
+        evidence = attack.evidence
+        budget = budget_name(evidence.norm, attack.budget) + ", targeted" * evidence.targeted
         # Under a budget a search stops at its first success, so its distances say little.
-        distance = f"{found.median_distance:.4g}" if attack.eps is None else "-"
-        shares = f"{found.clean_accuracy.value:.1%}", str(found.robust_accuracy), f"{found.success_rate.value:.1%}"
-        rows.append([attack.name, budget_text(attack), *shares, distance, f"{found.mean_queries:.0f}"])
+        distance = _figure(found.median_distance if evidence.eps is None else math.nan, ".4g")
+        clean, success = (_figure(share.value, ".1%") for share in (found.clean_accuracy, found.success_rate))
+        robust, queries = str(found.robust_accuracy) if attack.records else "-", _figure(found.mean_queries, ".0f")
+        others = (
+            _figure(found.extra.get(name, math.nan), ".1%" if name.endswith("_rate") else ".1f") for name in extra
+        )
+        rows.append([attack.name, budget, clean, robust, success, distance, queries, *others])
     return rows
 
 
-def tables(attacks: Sequence[AttackRecords]) -> list[list[list[str]]]:
-    """One table for each kind of model among the attacks."""
-    kinds = ((summary_rows, "classes"), (speech_rows, "speech"))
-    return [rows(alike) for rows, kind in kinds if (alike := [attack for attack in attacks if attack.kind == kind])]
+def remarks(attacks: Sequence[AttackRecords]) -> list[str]:
+    return [f"{attack.name}: {remark}" for attack in attacks for remark in attack.remarks]
 
 
 def summary_table(attacks: Sequence[AttackRecords]) -> str:
-    notes = [f"{attack.name}: {note}" for attack in attacks for note in attack.notes]
-    return "\n".join([*map(aligned, tables(attacks)), *notes])
+    return "\n".join([aligned(summary_rows(attacks)), *remarks(attacks)])
+
+
+def class_rows(attacks: Sequence[AttackRecords]) -> list[list[str]]:
+    """Each class's clean accuracy, on the largest run, and what each attack left of it. Empty without classes."""
+    columns = [(attack, found) for attack in attacks if (found := by_class(attack))]
+    rows = [["class", "clean", *(attack.name for attack, _ in columns)]] if columns else []
+    for label in sorted({label for _, found in columns for label in found}):
+        clean = max((found[label].clean_accuracy for _, found in columns if label in found), key=lambda s: s.total)
+        robust = (_counted(found[label].robust_accuracy) if label in found else "-" for _, found in columns)
+        rows.append([columns[0][0].class_name(label), _counted(clean), *robust])
+    return rows
+
+
+def comparison_rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
+    rows = [["A", "B", "budget", "samples", "only A holds", "only B holds", "A − B, points", "p (McNemar)"]]
+    for c in comparisons:
+        counts = map(str, (c.budget, c.samples, c.only_first, c.only_second))
+        rows.append([c.first, c.second, *counts, f"{100 * c.difference:+.1f}", f"{c.p_value:.2g}"])
+    return rows
+
+
+def _figure(value: float, style: str) -> str:
+    return "-" if math.isnan(value) else format(value, style)
+
+
+def _counted(share: Proportion) -> str:
+    return f"{share.value:.0%} ({share.count}/{share.total}){share.mark}"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from flashover.evaluation.spreadsheets import write_csv
 from flashover.metrics import Proportion
 from flashover.reports.plots import literal
-from flashover.reports.spreadsheets import write_csv
 from flashover.reports.tables import aligned
 
 BASELINE = "FGSM"
@@ -50,13 +50,14 @@ class TransferMatrix:
             {"source": name, "target": target, "against_fgsm": verdicts[sign] if found else "collapsed"}
             | (
                 {"accuracy": found.value, "low": found.interval[0], "high": found.interval[1], "samples": found.total}
+                | {"reliable": found.reliable}
                 if found
                 else {}
             )
             for name, row in self.cells()
             for target, (found, sign) in zip(self.targets, row, strict=True)
         ]
-        write_csv(path, ["source", "target", "accuracy", "low", "high", "samples", "against_fgsm"], rows)
+        write_csv(path, ["source", "target", "accuracy", "low", "high", "samples", "against_fgsm", "reliable"], rows)
 
     def figure(self) -> Figure:
         rows = self.cells()
@@ -65,7 +66,8 @@ class TransferMatrix:
         for down, (_, row) in enumerate(rows):
             for across, (found, sign) in enumerate(row):
                 axes.barh(down, 0.96, 0.9, across - 0.48, color=_FILL.get(sign, "#eeeeee"))
-                axes.text(across, down, _cell(found, sign), ha="center", va="center")
+                size = 10 if found is None or found.reliable else 7
+                axes.text(across, down, _cell(found, sign), ha="center", va="center", size=size)
         axes.set_xticks(range(len(self.targets)), map(literal, self.targets))
         axes.set_yticks(range(len(rows)), [literal(name) for name, _ in rows])
         axes.tick_params(length=0, labeltop=True, labelbottom=False)
@@ -75,4 +77,4 @@ class TransferMatrix:
 
 
 def _cell(found: Proportion | None, sign: str) -> str:
-    return "collapsed" if found is None else f"{found.value:.1%}" + (f" ({sign})" if sign else "")
+    return "collapsed" if found is None else f"{found.value:.1%}" + (f" ({sign})" if sign else "") + found.mark

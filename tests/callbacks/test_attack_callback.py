@@ -1,21 +1,37 @@
 import json
 import socket
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from PIL import Image
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
 from torchvision.transforms.functional import to_tensor
 
-from flashover.attacks import FGSM, PGD, MinimumNorm
+from flashover.attacks import FGSM, PGD, FunctionAttack, MinimumNorm
 from flashover.callbacks import AttackCallback
+from flashover.cli import main
 from flashover.datamodules import MNISTSample
 from flashover.errors import InputError
 from flashover.lightning_modules import Victim
-from flashover.networks import CNNet
-from tests.support import ACCELERATORS, QUIET, board, cli, finish, only, rows, same_weights, start, trainer
+from flashover.networks import CNNet, LeNet
+from tests.support import (
+    ACCELERATORS,
+    QUIET,
+    Around,
+    board,
+    cli,
+    exact_distances,
+    finish,
+    linear_problem,
+    only,
+    rows,
+    same_weights,
+    start,
+    trainer,
+)
 
 
 class Theirs(LightningModule):
@@ -43,16 +59,18 @@ def run(module, loaders, *callbacks, root=".", **options):
     return tester
 
 
-def test_records_and_metrics_are_those_of_the_attack_itself(model, digits):
-    tester = run(
-        Theirs(model), loader(*digits), AttackCallback(PGD(0.1)), AttackCallback(MinimumNorm(), "small", eps=1.0)
-    )
-    for name, result, eps in (("pgd", PGD(0.1)(model, *digits), 0.1), ("small", MinimumNorm()(model, *digits), 1.0)):
-        stored = rows(only(".", f"{name}/samples.csv"))
-        assert [int(row["index"]) for row in stored] == list(range(48))
-        assert [row["success"] == "True" for row in stored] == result.success.tolist()
-        assert [float(row["distance"]) for row in stored] == pytest.approx(result.distance.tolist(), rel=0.02)
-        assert tester.callback_metrics[f"test/{name}/robust_accuracy"] == pytest.approx(result.accuracy_at(eps).value)
+def test_records_and_metrics_are_the_exact_ones():
+    model, inputs, labels = linear_problem(classes=2, samples=48)
+    linf, l2 = (exact_distances(model, inputs, labels, norm) for norm in ("linf", "l2"))
+    callbacks = AttackCallback(PGD(midway(linf, 10))), AttackCallback(MinimumNorm(), "small", eps=midway(l2, 32))
+    tester = run(Theirs(model), loader(inputs, labels), *callbacks)
+    budgeted, least = (rows(only(".", f"{name}/samples.csv")) for name in ("pgd", "small"))
+    assert [int(row["index"]) for row in budgeted] == list(range(48))
+    assert [row["broken"] == "True" for row in budgeted] == (linf < midway(linf, 10)).tolist()
+    assert [float(row["distance"]) for row in least] == pytest.approx(l2.tolist(), rel=0.01, abs=1e-3)
+    for name, standing in (("pgd", 10), ("small", 32)):
+        assert tester.callback_metrics[f"test/{name}/robust_accuracy"] == pytest.approx(standing / 48)
+        assert tester.callback_metrics[f"test/{name}/unreliable"] == 0
     events = board(tester.log_dir)
     assert {"test/pgd/examples", "test/small/accuracy_curve"} <= set(events.Tags()["images"])
     assert events.Histograms("test/small/distance")[0].histogram_value.num == 48
@@ -99,14 +117,14 @@ def test_training_is_bit_identical_and_the_metric_can_be_monitored():
 @pytest.mark.parametrize(
     "wrap", [lambda z: (z, None), lambda z: {"logits": z}, lambda z: type("Out", (), {"logits": z})]
 )
-def test_other_outputs_dict_batches_and_several_normalising_loaders(wrap, model, digits):
-    inputs, labels = digits
+def test_other_outputs_dict_batches_and_several_normalising_loaders(wrap, linear):
+    model, inputs, labels, eps = linear
     theirs = Theirs(torch.nn.Sequential(torch.nn.Identity(), model), wrap)
     theirs.network.register_forward_pre_hook(lambda _, given: given[0] * 0.3 + 0.1)
     samples = [{"image": (x - 0.1) / 0.3, "label": y} for x, y in zip(inputs, labels, strict=True)]
-    callback = AttackCallback(FGSM(0.1), mean=[0.1], std=[0.3])
-    tester = run(theirs, [DataLoader(samples[:30], 8), DataLoader(samples[30:], 1)], callback)
-    expected = FGSM(0.1)(model, inputs, labels).success.tolist()
+    callback = AttackCallback(FGSM(eps), mean=[0.1], std=[0.3])
+    tester = run(theirs, [DataLoader(samples[:20], 8), DataLoader(samples[20:], 1)], callback)
+    expected = (exact_distances(model, inputs, labels, "linf") < eps).tolist()
     assert [r.success for found in callback.results for r in found.records] == expected
     assert "test/fgsm/dataloader_1/robust_accuracy" in tester.callback_metrics
 
@@ -121,7 +139,8 @@ def test_exported_pngs_fool_the_model(model, digits):
         image = to_tensor(Image.open(folder / row["file"]))
         assert model(image[None]).argmax() != int(row["label"])
         assert (image - digits[0][int(row["index"])]).norm() == pytest.approx(float(row["png_distance"]))
-        assert float(row["png_distance"]) == pytest.approx(float(row["distance"]), rel=0.1, abs=0.03)
+    ratios = torch.tensor([float(row["png_distance"]) / float(row["distance"]) for row in stored])
+    assert ratios.median() == pytest.approx(1, abs=0.05)  # a single search may end at another boundary
 
 
 def test_mistakes_are_refused(model, digits):
@@ -129,6 +148,10 @@ def test_mistakes_are_refused(model, digits):
         run(Theirs(model), loader(*digits), AttackCallback(FGSM(0.1)), precision="bf16-true")
     with pytest.raises(InputError, match="Two attacks are named"):
         run(Theirs(model), loader(*digits), AttackCallback(FGSM(0.1)), AttackCallback(FGSM(0.2)))
+    with pytest.raises(InputError, match=r"no accuracy at 0\.15"):
+        AttackCallback(PGD(0.3), eps=0.15)
+    with pytest.raises(InputError, match="is a URL"):
+        run(Theirs(model), loader(*digits), AttackCallback(FGSM(0.1)), root="memory://runs", logger=False)
     with pytest.raises(InputError, match="normalised"):
         run(Theirs(model), loader(digits[0] - 0.1, digits[1]), AttackCallback(FGSM(0.1)))
 
@@ -139,37 +162,101 @@ def test_no_run_overwrites_another(model, digits, tmp_path):
     assert sorted(json.loads(path.read_text())["eps"] for path in tmp_path.rglob("attack.json")) == [0.1, 0.2]
 
 
-class Stops(AttackCallback):
-    def __init__(self, *args, groups=None, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.groups, self.attacked = groups, 0
-
-    def is_enough(self, waiting):
-        return len(waiting) == 10
-
-    def attack_group(self, samples, exports):
-        if self.groups is not None and self.attacked == 10 * self.groups:
-            raise ZeroDivisionError
-        self.attacked += len(samples)
-        return super().attack_group(samples, exports)
+def reported(*arguments):
+    main(["report", ".", *arguments, "--out=page.html"])
+    models = json.loads(Path("page.json").read_text())["models"]
+    return [
+        (case["robust_accuracy"]["count"], case["robust_accuracy"]["samples"])
+        for m in models
+        for case in m["worst_cases"]
+    ]
 
 
-@pytest.mark.parametrize(("change", "reused"), [(None, 20), ("eps", 0), ("weights", 0), ("data", 19)])
-def test_an_interrupted_run_reuses_only_its_own_records(change, reused, model, digits, tmp_path):
-    inputs, labels = digits[0].clone(), digits[1]
-    with pytest.raises(ZeroDivisionError):
-        run(Theirs(model), loader(inputs, labels), Stops(PGD(0.1), groups=2, export_png=True))
-    if change == "weights":
-        next(model.parameters()).data += 1e-3
-    inputs[0] *= 0.5 if change == "data" else 1
-    attack = PGD(0.11 if change == "eps" else 0.1)
-    resumed, unbroken = Stops(attack, export_png=True), Stops(attack, export_png=True)
-    run(Theirs(model), loader(inputs, labels), resumed)
-    run(Theirs(model), loader(inputs, labels), unbroken, root="elsewhere")
-    assert resumed.attacked == 48 - reused
-    assert [r.success for r in resumed.results[0].records] == [r.success for r in unbroken.results[0].records]
-    assert len(list(resumed.results[0].folder.rglob("*.png"))) == len(list(unbroken.results[0].folder.rglob("*.png")))
-    assert not (tmp_path / "elsewhere" / "unfinished").exists()
+def midway(distances, standing):
+    """A budget that leaves that many samples, and is as far as can be from any of them."""
+    above, below = distances.sort(descending=True).values[standing - 1 : standing + 1].tolist()
+    assert above > 1.02 * below, "too close to call"
+    return (above + below) / 2
+
+
+@pytest.fixture
+def linear():
+    """A problem, and an L∞ budget at which exactly 10 of its 24 samples stand."""
+    model, inputs, labels = linear_problem(classes=2)
+    return model, inputs, labels, midway(exact_distances(model, inputs, labels, "linf"), 10)
+
+
+def test_two_runs_on_a_shuffled_loader_are_one_evaluation(linear):
+    model, inputs, labels, eps = linear
+    for attack in (FGSM(eps), PGD(eps)):
+        run(Theirs(model), DataLoader(TensorDataset(inputs, labels), 5, shuffle=True), AttackCallback(attack))
+    assert reported() == [(10, 24)]
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [
+        (lambda data: DataLoader(data, 7, sampler=RandomSampler(data, replacement=True, num_samples=100)), 3),
+        (lambda data: DataLoader(data, batch_sampler=[[0, 1], [1, 2], [2, 0]]), 3),
+        (lambda data: DataLoader(Subset(data, [0, 1, 2] * 30), 7), 3),
+        (lambda data: DataLoader(data + data, 4), 6),  # equal rows of a table are samples in their own right
+    ],
+)
+def test_a_sample_that_is_drawn_again_counts_once(make, count, linear):
+    model, inputs, labels, eps = linear
+    tester = run(Theirs(model), make(TensorDataset(inputs[:3], labels[:3])), AttackCallback(FGSM(eps)), logger=False)
+    assert tester.callback_metrics["test/fgsm/samples"] == reported()[0][1] == count
+
+
+def test_the_same_weights_with_a_defence_are_another_model(linear):
+    model, inputs, labels, eps = linear
+    inputs = (255 * inputs).round() / 255  # so that the defence changes nothing about a clean sample
+    for before in (lambda x: x, lambda x: (255 * x).round() / 255, lambda x: 1 * x):
+        run(Theirs(Around(model, before)), loader(inputs, labels), AttackCallback(FGSM(eps)), logger=False)
+    reported()
+    assert sorted(len(m["attacks"]) for m in json.loads(Path("page.json").read_text())["models"]) == [1, 2]
+
+
+def test_a_failed_attack_is_unreliable_everywhere(linear, capsys):
+    model, inputs, labels, eps = linear
+    attack = FunctionAttack(lambda model, x, y: x + 2, eps, "linf")
+    tester = run(Theirs(model), loader(inputs, labels), AttackCallback(attack, "broken"))
+    assert "n=24) UNRELIABLE" in str(attack(model, inputs, labels))
+    assert "n=24) UNRELIABLE" in capsys.readouterr().out
+    assert tester.callback_metrics["test/broken/unreliable"] == 1
+    assert json.loads(only(".", "attack.json").read_text())["reliable"] is False
+    with pytest.raises(SystemExit) as stop:
+        reported("--min_robust_accuracy=0.5")
+    assert stop.value.code == 2
+    (summary,) = json.loads(Path("page.json").read_text())["models"]
+    assert not summary["worst_cases"][0]["robust_accuracy"]["reliable"]
+    assert not summary["attacks"][0]["robust_accuracy"]["reliable"]
+    assert Path("page.html").read_text(encoding="utf-8").count("UNRELIABLE") == 4  # headline, table and two classes
+
+
+def test_accuracy_near_chance_stops_a_test_early_but_no_fit(model):
+    images, labels = MNISTSample().test_set.__getitems__(range(1000))
+    seen, shifted = [], loader(images, (labels + 1) % 10, 100)
+    theirs = Theirs(model)
+    theirs.test_step = lambda batch, batch_idx: seen.append(batch_idx)
+    with pytest.raises(InputError, match=r"guessing gets 10\.0%.*`mean`, `std`.*allow_chance_accuracy"):
+        run(theirs, shifted, AttackCallback(FGSM(0.1)), logger=False)
+    assert len(seen) < 10
+    assert not list(Path().rglob("samples.csv"))
+    for options in ({"allow_chance_accuracy": True, "max_samples": 100}, {"max_samples": 20}):
+        run(theirs, shifted, callback := AttackCallback(FGSM(0.1), **options), logger=False)
+        assert len(callback.results[0].records) == options["max_samples"]
+    untrained = Victim(LeNet((1, 28, 28)), optimizer=lambda p: torch.optim.SGD(p, 0.0))
+    trainer(".", callback := AttackCallback(FGSM(0.1)), max_steps=1, val_check_interval=1).fit(untrained, MNISTSample())
+    assert len(callback.results[0].records) == 250
+
+
+def test_a_checkpoint_is_never_chosen_by_an_earlier_epochs_figure():
+    saver = ModelCheckpoint(monitor="val/fgsm/robust_accuracy", mode="max", every_n_epochs=3)
+    callback = AttackCallback(FGSM(0.05), max_samples=1, every_n_epochs=9)
+    fit = trainer(".", callback, saver, max_epochs=5, limit_train_batches=1, limit_val_batches=1)
+    fit.fit(Victim(LeNet((1, 28, 28))), MNISTSample(batch_size=8, eval_batch_size=2))
+    assert [event.step for event in board(fit.log_dir).Scalars("val/fgsm/samples")] == [0, 2, 4]
 
 
 class Odd(MNISTSample):
@@ -180,7 +267,7 @@ class Odd(MNISTSample):
 ODD_RUN = (
     "--data=tests.callbacks.test_attack_callback.Odd",
     "--data.eval_batch_size=16",
-    "--attacks+=PGD",
+    "--attacks+=FGSM",  # one step, so that no rounding of another batch can grow into another path
     "--attacks.eps=0.1",
 )
 
@@ -192,7 +279,7 @@ def outcomes(root):
 
 GLOO = ("--trainer.strategy=DDPStrategy", "--trainer.strategy.process_group_backend=gloo")
 SET_UPS = [
-    pytest.param(1, ["--trainer.strategy=ddp", "--trainer.devices=2"], id="two processes"),
+    pytest.param(1, ["--trainer.strategy=ddp", "--trainer.devices=2"], id="two processes", marks=pytest.mark.slow),
     pytest.param(2, [*GLOO, "--trainer.devices=1"], id="two nodes", marks=pytest.mark.slow),
     pytest.param(1, ["--trainer.strategy=ddp", "--trainer.devices=1"], id="one rank", marks=pytest.mark.slow),
 ]

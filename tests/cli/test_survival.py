@@ -18,8 +18,11 @@ from flashover.cli import main
 from flashover.cli.batch_size import largest_that_fits
 from flashover.datamodules import MNISTSample
 from flashover.digests import digest
+from flashover.errors import InputError
+from flashover.lightning_modules import Victim
+from flashover.lightning_modules.extraction.black_box import RECHECKED
 from flashover.networks import load_network
-from tests.support import QUIET, cli, only, rows, same_weights, start, weights
+from tests.support import QUIET, cli, only, rows, same_weights, start, trainer, weights
 
 
 def logging_victim(images):
@@ -91,7 +94,7 @@ def test_killed_extraction_pays_for_nothing_twice(checkpoint):
     for folder, kills in killed_runs(["fit", *recipe, *victim], 6):
         asked = Path("asked.txt").read_text().split()
         assert len(set(asked)) == 300
-        assert len(asked) <= 300 + kills  # only an answer that was on its way can be lost
+        assert len(asked) <= 300 + kills * (1 + 2 * RECHECKED)  # the answer on its way, and the checks of a restart
         assert same_weights(last_weights(folder), last_weights("unbroken"))
 
 
@@ -125,7 +128,7 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
     process = start(
         *arguments, *QUIET, "--trainer.strategy=ddp", "--trainer.devices=2", "--trainer.default_root_dir=killed"
     )
-    wait_for("killed", "*.v2.pt", process)
+    wait_for("killed", "*.v3.pt", process)
     for second_rank in psutil.Process(process.pid).children():
         second_rank.kill()
     process.communicate(timeout=120)
@@ -138,12 +141,108 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
 def test_sigterm_saves_and_exits_143(command, checkpoint):
     arguments = {"fit": ["--config=demo/victim"], "test": [f"--ckpt_path={checkpoint}", *many_digits(5000)]}[command]
     process = start(command, *arguments, *QUIET, "--trainer.default_root_dir=run")
-    saved = {"fit": "last.ckpt", "test": "*.v2.pt"}[command]
+    saved = {"fit": "last.ckpt", "test": "*.v3.pt"}[command]
     wait_for("run", saved, process)
     process.send_signal(signal.SIGTERM)
     output, _ = process.communicate(timeout=60)
     assert process.returncode == 143, output
     assert any(Path("run").rglob(saved))
+
+
+class Uneven(torch.nn.Module):
+    """Under attack, keeps one rank busy for good, and lets the other finish."""
+
+    def __init__(self, busy_rank: int):
+        super().__init__()
+        self.busy_rank, self.layer = busy_rank, torch.nn.Linear(784, 10)
+
+    def forward(self, x):
+        if x.requires_grad:
+            time.sleep(0.3 * (torch.distributed.get_rank() == self.busy_rank))
+        return self.layer(x.flatten(1)) + 100 * torch.eye(10)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("busy_rank", "to_all"), [(0, True), (1, False)])
+def test_sigterm_ends_two_ranks_of_which_one_has_finished(busy_rank, to_all):
+    np.savez(
+        "zeros.npz",
+        x_train=np.zeros((2, 28, 28), "uint8"),
+        y_train=[0, 1],
+        x_test=np.zeros((4, 28, 28), "uint8"),
+        y_test=[0] * 4,
+    )
+    model = f"--model.network={__name__}.Uneven", f"--model.network.busy_rank={busy_rank}"
+    attack = "--data=Arrays", "--data.root=zeros.npz", "--attacks+=PGD", "--attacks.eps=0.01", "--attacks.steps=1000"
+    process = start("test", *model, *attack, *QUIET, "--trainer.strategy=ddp", "--trainer.devices=2")
+    wait_for(".", "*.v3.pt", process)
+    time.sleep(1)  # for the rank that has finished to reach its wait
+    others = psutil.Process(process.pid).children()
+    for rank in [process, *others[: len(others) * to_all]]:
+        rank.send_signal(signal.SIGTERM)
+    output, _ = process.communicate(timeout=60)  # which also waits for the other rank to close the pipe
+    assert process.returncode == 143, output
+    assert "Traceback" not in output
+    assert any(Path().rglob("*.v3.pt"))
+
+
+@pytest.fixture
+def slurm(monkeypatch, checkpoint):
+    """A job in whose root an earlier one has left a checkpoint with other weights."""
+    for name, value in {"NTASKS": 1, "JOB_NAME": "job", "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_ID": 1}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    stale = torch.load(checkpoint)
+    stale["state_dict"] = {name: 0 * value for name, value in stale["state_dict"].items()}
+    Path("run").mkdir()
+    torch.save(stale, "run/hpc_ckpt_1.ckpt")
+    handler = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)
+    yield
+    signal.signal(signal.SIGTERM, handler[0]), signal.signal(signal.SIGUSR1, handler[1])
+
+
+LENET = "--model.network=LeNet", "--model.network.input_shape=[1,28,28]", "--data=MNISTSample"
+
+
+def test_under_slurm_a_test_uses_the_weights_that_it_was_given(slurm, model, capsys):
+    torch.save(model.state_dict(), "weights.pt")
+    for source, right in ((["--model.weights=weights.pt", *LENET], True), (["--ckpt_path=run/hpc_ckpt_1.ckpt"], False)):
+        cli("test", *source)
+        assert ("test/accuracy: 0.9" in capsys.readouterr().out) == right
+    with pytest.raises(InputError, match="an earlier SLURM job left"):
+        trainer("run").test(Victim(model), MNISTSample(), verbose=False)
+
+
+@pytest.mark.parametrize(("restarts", "epoch"), [(0, 0), (1, 4)])
+def test_under_slurm_only_a_requeued_fit_resumes(restarts, epoch, slurm, monkeypatch):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+    cli(
+        "fit", *LENET, "--model.optimizer=AdamW", f"--trainer.max_epochs={epoch + 1}", "--trainer.limit_train_batches=1"
+    )
+    assert (torch.load(only("run", "last.ckpt"))["global_step"] > 5) == bool(restarts)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "fit --config=demo/victim --trainer.default_root_dir=memory://runs",
+        "fit --config=mnist/extraction --data=MNISTSample --model.cache=memory://cache",
+        "curve --trainer.default_root_dir=memory://runs",
+        "demo --out=memory://runs",
+        "transfer --sources CKPT --targets CKPT --eps=0.1 --out=memory://runs",
+    ],
+)
+def test_a_url_never_becomes_a_local_folder(arguments, checkpoint, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments.replace("CKPT", checkpoint).split())
+    assert "is a URL" in capsys.readouterr().err
+    assert list(Path().iterdir()) == []
+
+
+def test_a_run_without_a_logger_overwrites_no_config(checkpoint):
+    Path("config.yaml").write_text("# mine\nmax_samples: 2")
+    cli("test", f"--ckpt_path={checkpoint}", "--config=config.yaml", "--trainer.logger=false", root=".")
+    assert Path("config.yaml").read_text().startswith("# mine")
+    assert "max_samples: 2" in Path("config-2.yaml").read_text()
 
 
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays_whole(monkeypatch, capsys):

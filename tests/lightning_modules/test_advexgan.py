@@ -102,6 +102,7 @@ class SavesEachRank(Callback):
         torch.save({"state_dict": dict(module.named_parameters())}, f"rank{trainer.global_rank}.pt")
 
 
+@pytest.mark.slow
 def test_ranks_end_equal_under_plain_ddp_and_mixed_precision(checkpoint):
     recipe = [
         "--config=mnist/advexgan",

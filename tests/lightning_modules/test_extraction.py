@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from flashover.errors import InputError
 from flashover.lightning_modules import Extraction, Views
 from flashover.lightning_modules.extraction import head, selection
 from flashover.lightning_modules.extraction.answers import Disclosure
+from flashover.lightning_modules.extraction.black_box import BlackBox
 from flashover.networks import FCNet, LeNet, load_network
 from tests.support import QUIET, board, finish, only, rows, same_weights, start, trainer
 
@@ -81,8 +83,9 @@ def test_a_failing_victim_loses_no_answer(failure, resume, model):
     with pytest.raises(InputError, match="125 answers so far are kept"):
         extract(victim, last)
     # Another seed gives another student, which must not mean other queries for the round under way.
-    module, _ = extract(victim, seed=1, ckpt_path=last.path if resume else None)
-    assert len(victim.asked) == len(set(victim.asked)) == 200
+    module, fit = extract(victim, seed=1, ckpt_path=last.path if resume else None)
+    assert len(set(victim.asked)) == 200
+    assert len(victim.asked) == 200 + fit.callback_metrics["recheck_queries"] == 204
     if resume:
         assert same_weights(module.state_dict(), extract(Counting(model), root="unbroken")[0].state_dict())
 
@@ -91,7 +94,69 @@ def test_the_cache_is_tied_to_the_victim(model):
     first, same, other = Counting(model), Counting(model), Counting(FCNet())
     for victim in (first, same, other):
         extract(victim, epochs=1, selection="random")
-    assert [len(victim.asked) for victim in (first, same, other)] == [200, 0, 200]
+    assert [len(victim.asked) for victim in (first, same, other)] == [200, 4, 200]
+
+
+class Service:
+    """A victim of which nothing can be seen from outside but its answers."""
+
+    def __init__(self, answer):
+        self.state = {"answer": answer, "asked": 0}
+
+    def __call__(self, images):
+        self.state["asked"] += len(images)
+        return self.state["answer"](images)
+
+
+def box(victim):
+    return BlackBox(victim, "", 10, Path("cache"), 64, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "rechecks"),
+    [
+        (lambda z: z.softmax(1), lambda z: (1.2 * z).softmax(1), 4),
+        (lambda z: z.argmax(1), lambda z: (z.argmax(1) + 1) % 10, 16),
+    ],
+)
+def test_a_victim_that_has_changed_is_asked_again_and_neither_loses_its_answers(first, second, rechecks, model, digits):
+    def answers(reveal):
+        victim = Service(lambda images: reveal(model(images)))
+        cache = box(victim)
+        return cache.ask(digits[0]), victim.state["asked"], cache.rechecks
+
+    before, after = answers(first), answers(second)
+    assert not torch.allclose(before[0], after[0])
+    truth = second(model(digits[0]))
+    assert torch.allclose(after[0], truth if truth.ndim == 2 else F.one_hot(truth, 10).float(), atol=1e-5)
+    assert (before[1:], after[1:]) == ((48, 0), (48 + rechecks, 2 * rechecks))
+    for reveal, earlier in ((first, before), (second, after)):
+        found, asked, counted = answers(reveal)
+        assert torch.equal(found, earlier[0])
+        assert asked == counted <= 3 * rechecks
+
+
+def test_two_lambdas_that_nearly_always_agree_share_no_answers(model, digits):
+    def remote(version, images):
+        return model(images).argmax(1).where((images != digits[0][-1]).flatten(1).any(1), version)
+
+    victims = lambda images: remote(1, images), lambda images: remote(2, images)
+    assert [int(box(victim).ask(digits[0])[-1].argmax()) for victim in victims] == [1, 2]
+
+
+def test_a_victim_that_adds_noise_keeps_its_cache(model, digits):
+    noise = np.random.default_rng(0)
+    victim = Service(lambda x: (model(x) + torch.from_numpy(noise.normal(0, 0.3, (len(x), 10)))).softmax(1))
+    assert torch.equal(box(victim).ask(digits[0]), box(victim).ask(digits[0]))
+    assert victim.state["asked"] == 48 + 8
+
+
+def test_a_fit_is_not_resumed_with_a_victim_that_has_changed(model):
+    victim, last = Service(lambda images: model(images).softmax(1)), LastCheckpoint()
+    extract(victim, last, epochs=1, selection="random", budget=30)
+    victim.state["answer"] = lambda images: (2 * model(images)).softmax(1)
+    with pytest.raises(InputError, match="another victim"):
+        extract(victim, epochs=2, selection="random", budget=30, ckpt_path=last.path)
 
 
 def logging_victim(images):
@@ -100,6 +165,7 @@ def logging_victim(images):
     return load_network(os.environ["VICTIM"])(images).argmax(1)
 
 
+@pytest.mark.slow
 def test_the_budget_is_exact_on_two_processes(checkpoint, monkeypatch):
     monkeypatch.setenv("VICTIM", checkpoint)
     recipe = ["--config=mnist/extraction", "--data=MNISTSample", "--model.budget=101", "--model.candidates=300"]

@@ -115,6 +115,55 @@ def test_catastrophic_overfitting_is_noticed_and_the_best_weights_kept(model):
     assert torch.load(victim.best_path)["epoch"] == 0
 
 
+def test_no_fit_overwrites_anothers_best_checkpoint():
+    kept = []
+    for callbacks in ([], [], [LastCheckpoint()]):
+        victim = Victim(FCNet(), attack=FGSM(0.05), robust_samples=4)
+        fit = trainer(".", *callbacks, max_epochs=1, limit_train_batches=1, limit_val_batches=1, logger=False)
+        fit.fit(victim, MNISTSample(batch_size=8, eval_batch_size=4))
+        kept.append((victim.best_path, victim.network.state_dict()))
+    assert all(same_weights(load_network(path).state_dict(), weights) for path, weights in kept)
+    assert victim.best_path.parent == callbacks[0].path.parent
+
+
+def test_resuming_from_the_best_checkpoint_reaches_the_same_weights():
+    def fit(epochs, **options):
+        seed_everything(0)
+        victim = Victim(FCNet(), attack=FGSM(0.05), robust_samples=4, scheduler=None)
+        trainer(max_epochs=epochs, limit_val_batches=1).fit(victim, MNISTSample(batch_size=2000), **options)
+        return victim
+
+    assert same_weights(fit(2, ckpt_path=fit(1).best_path).state_dict(), fit(2).state_dict())
+
+
+class Cramped(FCNet):
+    """Runs out of memory on more than so many samples, under attack or in training."""
+
+    def __init__(self, attacked, trained):
+        super().__init__()
+        self.most = {False: attacked, True: trained}
+
+    def forward(self, x):
+        if torch.is_grad_enabled() and len(x) > self.most[self.training]:
+            raise torch.OutOfMemoryError
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("trades", [None, 1.0])
+def test_adversarial_training_recovers_from_a_full_memory_or_says_what_to_lower(trades):
+    def fit(*most):
+        seed_everything(0)
+        victim = Victim(
+            Cramped(*most), attack=PGD(0.1, steps=1), trades=trades, optimizer=lambda p: torch.optim.SGD(p, 0.1)
+        )
+        trainer(max_steps=2, limit_val_batches=0).fit(victim, MNISTSample(batch_size=32))
+        return torch.cat([parameter.flatten() for parameter in victim.parameters()])
+
+    assert torch.allclose(fit(5, 64), fit(64, 64), atol=1e-3)
+    with pytest.raises(InputError, match=r"Lower .*--data\.batch_size"):
+        fit(64, 5)
+
+
 @pytest.mark.slow
 def test_the_mnist_recipe_reaches_99_percent(data_root):
     last = only(cli("fit", "--config=mnist/victim", f"--data.root={data_root}"), "last.ckpt")

@@ -1,20 +1,27 @@
 import json
 import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from scipy.stats import binomtest
 
 from flashover.cli import main
-from flashover.reports import AttackRecords, Record
-from flashover.reports.analysis import Comparison
+from flashover.evaluation.records import AttackRecords, Record
+from flashover.evaluation.worst_case import Comparison
+from flashover.metrics import Evidence
+from tests.support import REPOSITORY
 
 
-def write(run, name, distances, eps=None, weights="a", norm="linf"):
+def write(run, name, distances, eps=None, weights="a", norm="linf", goal="", data="", **evidence):
     records = [
-        Record(n, 0, 0, int(d < math.inf), d < math.inf, d, 1, None, f"digest{n}") for n, d in enumerate(distances)
+        Record(n, 0, 0, int(d < math.inf), d < math.inf, d, 1, True, d < math.inf, None, f"{data}digest{n}")
+        for n, d in enumerate(distances)
     ]
-    found = AttackRecords(name, "test", norm, eps, settings={"weights_digest": weights}, records=records)
+    about = {"goal": goal, "settings": {"weights_digest": weights}}
+    found = AttackRecords(name, "test", Evidence(norm, eps, **evidence), **about, records=records)
     found.class_names, found.notes = ["<script>alert(1)</script>", r"$\bad{$"], ["<b>a note</b>"]
     found.write(Path(run, "test", name))
 
@@ -37,7 +44,91 @@ def test_the_worst_case_takes_each_samples_best_attack_within_the_budget():
     write("run", "least", [0.3, 0.3, 0.05, 0.2, 0.3])
     write("run", "other_norm", [0.01] * 5, norm="l2")
     assert worst(report("run")) == {0.1: 2}
-    assert report("run", "--eps=1/4")["models"][0]["worst_cases"][0]["robust_accuracy"]["count"] == 1
+    assert worst(report("run", "--eps=linf=1/4")) == {0.25: 1}
+
+
+def status(*arguments):
+    try:
+        report("run", *arguments)
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def headline():
+    (model,) = json.loads(Path("page.json").read_text())["models"]
+    return [(case["robust_accuracy"]["count"], case["robust_accuracy"]["samples"]) for case in model["worst_cases"]]
+
+
+def test_a_search_that_stops_at_its_first_success_speaks_for_no_smaller_budget(capsys):
+    write("run", "audit", [0.3] * 10, eps=0.3)
+    assert status("--eps=0.15", "--min_robust_accuracy=0.9") == status("--eps=0.15") == 2
+    assert "no attack searched L∞ 0.15" in capsys.readouterr().out
+    assert headline() == []
+    assert status("--eps=0.3", "--min_robust_accuracy=0.9") == 1
+
+
+def test_one_eps_is_never_applied_to_two_norms(capsys):
+    write("run", "linf", [0.2, 0.05])
+    write("run", "mine", [2.0, 3.0], norm="mine")
+    assert status("--eps=0.1") == 2
+    assert "`--eps linf=0.1` or `--eps mine=0.1`" in capsys.readouterr().err
+    assert worst(report("run", "--eps=linf=0.1", "--eps=mine=1")) == {0.1: 1, 1: 2}
+    assert status("--eps=linf=0.1", "--eps=l2=1", "--min_robust_accuracy=0") == 2
+    write("run", "pgd", [HELD, HELD], eps=0.1)
+    assert worst(report("run", "--eps=0.1")) == {0.1: 1}
+
+
+@pytest.mark.parametrize(
+    "larger",
+    [{"eps": 0.1}, {"eps": 0.05}, {"eps": 0.3}, {"eps": 0.1, "targeted": True}, {"eps": 0.1, "doubts": ("d",)}, {}],
+)
+def test_a_small_run_hides_no_failure_of_a_large_one(larger):
+    write("run", "small", [HELD] * 5, eps=0.1)
+    write("run", "large", [HELD] * 100 + [0.05] * 900, **larger)
+    assert status("--eps=0.1", "--min_robust_accuracy=0.5") == 1
+    assert headline() == [(100, 1000)]
+
+
+@pytest.mark.parametrize(("small", "expected"), [([0.1] * 50 + [HELD] * 50, (50, 100)), ([0.1, HELD], (999, 1000))])
+def test_a_small_run_sets_the_figure_only_if_it_is_stronger(small, expected):
+    write("run", "small", small, eps=0.1)
+    write("run", "large", [0.1] + [HELD] * 999, eps=0.1)
+    report("run")
+    assert headline() == [expected]
+
+
+@pytest.mark.parametrize("weak", [{"targeted": True}, {"doubts": ("a doubt",)}])
+def test_a_targeted_or_failed_attack_vouches_for_nothing_but_its_failures_count(weak):
+    write("run", "weak", [0.1] + [HELD] * 9, eps=0.1, **weak)
+    assert status("--min_robust_accuracy=0.5") == 2
+    write("run", "sound", [HELD] * 4, eps=0.1)
+    assert status("--min_robust_accuracy=0.5") == 0
+    assert headline() == [(3, 4)]
+
+
+def test_goals_and_data_sets_are_never_combined():
+    write("run", "plain", [0.1, HELD], eps=0.1)
+    write("run", "top_5", [HELD, 0.1], eps=0.1, goal="top 5")
+    assert status() == 0
+    assert headline() == [(1, 2), (1, 2)]
+    write("run", "elsewhere", [HELD] * 50, eps=0.1, data="other")
+    assert [len(model["worst_cases"]) for model in report("run")["models"]] == [1, 2]
+
+
+@pytest.mark.parametrize("arguments", [["--eps=-1"], ["--eps=1/0"], ["--eps=1", "--eps=2"], ["memory://runs"]])
+def test_bad_options_are_refused(arguments):
+    write("run", "least", [0.1])
+    assert status(*arguments) == 2
+
+
+def test_making_a_report_imports_no_torch():
+    write("run", "pgd", [0.1, HELD], eps=0.1)
+    program = "import sys, flashover.cli; flashover.cli.main(['report', 'run']); print('torch' in sys.modules)"
+    environment = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
+    output = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True).stdout
+    assert b"n=2" in output
+    assert output.split()[-1] == b"False"
 
 
 def test_the_threshold_sets_the_exit_status():

@@ -1,9 +1,7 @@
 """The victim as a source of answers that cost something, so that each is asked for once and kept."""
 
-import functools
-import inspect
-import pkgutil
 import uuid
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,62 +10,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashover.digests import digest, network_digest, row_digests
+from flashover.digests import digest, row_digests
 from flashover.errors import InputError, require
 from flashover.files import save_tensors
+from flashover.lightning_modules.extraction.victims import lambda_digest, victim_digest
 from flashover.models.isolation import isolated
 from flashover.models.readout import are_probabilities
-from flashover.networks import load_network
 from flashover.networks.checkpoints import read_tensors
 from flashover.networks.outputs import logits_in
 
-FORMAT = 1
+FORMAT = 2
+# How many cached images are asked again. Bare labels say little, so take more.
+RECHECKED, _RECHECKED_WITH_PROBABILITIES = 16, 4
 
 
-def load_victim(source: str | Path | Callable[..., Any]) -> Callable[..., Any]:
-    """From a checkpoint, or from the import path of a function."""
-    if callable(source):
-        return source
-    name = str(source)
-    if (
-        Path(name).exists()
-        or name.endswith((".ckpt", ".pt"))
-        or not name.replace(".", "").replace(":", "").isidentifier()
-    ):
-        return load_network(name)
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"The victim {name} is neither a checkpoint nor a function that can be imported: {error}"
-        ) from error
-    require(callable(found) and not isinstance(found, type), f"The victim {name} is not a function.")
-    return found
-
-
-def victim_digest(victim: Callable[..., Any]) -> str:
-    """A network is known by its weights; a function by its name, and by the networks and text that it closes over."""
-    if isinstance(victim, nn.Module):
-        return network_digest(victim)
-    if isinstance(victim, functools.partial):
-        name, held, used = victim_digest(victim.func), [*victim.args, *victim.keywords.values()], []
-    elif inspect.isfunction(victim):
-        scope = inspect.getclosurevars(victim)
-        name, held, used = (
-            f"{victim.__module__}.{victim.__qualname__}",
-            [*scope.nonlocals.values()],
-            [*scope.globals.values()],
-        )
-    else:
-        owner = getattr(victim, "__self__", victim)
-        name = f"{type(owner).__module__}.{type(owner).__qualname__}.{getattr(victim, '__name__', '')}"
-        held, used = [*getattr(owner, "__dict__", {}).values()], []
-    networks = sorted(network_digest(value) for value in held + used if isinstance(value, nn.Module))
-    return digest(name, networks, [value for value in held if isinstance(value, str)])
+def same_answers(first: Tensor, second: Tensor) -> bool:
+    """Allows for a service that computes in half precision, or in other batches."""
+    return first.shape == second.shape and torch.allclose(first, second, rtol=0.02, atol=1e-6)
 
 
 class BlackBox:
     """Answers with probabilities, from a cache on disk where it can. A bare label is a probability of one.
+
+    The cache holds answers in series, each known to come from one victim. A series is used only once the victim has
+    repeated a few of its answers, and is otherwise left for the victim that gave it.
 
     Args:
         victim: From a batch of images in [0, 1] to probabilities or labels; a module may return logits.
@@ -76,6 +42,9 @@ class BlackBox:
         cache: The folder that holds every victim's answers.
         batch_size: The most images in one call.
         device: Where a victim that is a module runs.
+
+    Attributes:
+        rechecks: How many queries have gone on making sure that the victim has not changed.
     """
 
     def __init__(
@@ -84,27 +53,57 @@ class BlackBox:
         self.victim, self.classes, self.batch_size = victim, classes, batch_size
         self.device = next(victim.parameters(), torch.empty(0)).device if isinstance(victim, nn.Module) else device
         self.folder = cache / digest(victim_digest(victim), name)
+        self.rechecks = 0
+        self._series, self._code = uuid.uuid4().hex, lambda_digest(victim)
         self._answers: dict[str, Tensor] = {}
-        for path in self.folder.glob("answers-*.pt"):
+        self._unchecked: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self._confirmed = Counter[str]()
+        for path in sorted(self.folder.glob("answers-*.pt")):
             stored = read_tensors(path)
             require(stored["format"] <= FORMAT, f"{path} is from a later Flashover; upgrade to read it.")
-            self._answers.update(zip(stored["images"], stored["answers"], strict=True))
+            # Format 1 had one series for each folder.
+            if stored.get("code", self._code) == self._code and stored["answers"].shape[1] == classes:
+                self._unchecked[stored.get("series", "")].update(zip(stored["images"], stored["answers"], strict=True))
 
-    def ask(self, images: Tensor) -> Tensor:
-        """For float images in [0, 1]."""
+    def ask(self, images: Tensor, budgeted: bool = True) -> Tensor:
+        """For float images in [0, 1]. Queries that are not `budgeted` count as rechecks."""
         keys = row_digests(images)
-        new = list({key: row for row, key in enumerate(keys) if key not in self._answers}.items())
+        rows = {key: row for row, key in enumerate(keys)}
+        for series in sorted(self._unchecked, key=lambda series: -len(self._unchecked[series])):
+            if any(key in self._unchecked[series] and key not in self._answers for key in rows):
+                self._recheck(series, rows, images)
+        new = [key for key in rows if key not in self._answers]
+        self.rechecks += 0 if budgeted else len(new)
         for start in range(0, len(new), self.batch_size):
-            names, rows = zip(*new[start : start + self.batch_size], strict=True)
-            answers = self._call(images[list(rows)])
-            sound = answers.isfinite().all(1) & (answers >= 0).all(1) & _sums_to_about_one(answers)
-            self._keep([name for name, keep in zip(names, sound.tolist(), strict=True) if keep], answers[sound])
-            require(
-                sound.all(),
-                f"The victim answered {answers[~sound][:1].flatten().tolist()}, which are not probabilities; "
-                f"a function must apply its own softmax. {self._kept()}",
-            )
+            part = new[start : start + self.batch_size]
+            self._keep(part, self._call(images[[rows[key] for key in part]]))
         return torch.stack([self._answers[key] for key in keys]) if keys else torch.empty(0, self.classes)
+
+    def _recheck(self, series: str, rows: dict[str, int], images: Tensor) -> None:
+        """Takes up a series if the victim still gives its answers to some of these images."""
+        stored = self._unchecked[series]
+        # Two victims differ most where one of them is least sure.
+        keys = sorted((k for k in rows if k in stored and k not in self._answers), key=lambda k: float(stored[k].max()))
+        needed = RECHECKED if stored[keys[0]].max() == 1 else _RECHECKED_WITH_PROBABILITIES
+        keys = keys[: max(1, needed - self._confirmed[series])]
+        before = torch.stack([stored[key] for key in keys])
+
+        def ask_again() -> Tensor:
+            self.rechecks += len(keys)
+            answers = torch.cat([self._call(part) for part in images[[rows[k] for k in keys]].split(self.batch_size)])
+            self._require_sound(answers)
+            return answers
+
+        now = ask_again()
+        # A victim that adds noise differs from its old answers by no more than it does from itself.
+        if not same_answers(now, before) and (now - before).abs().sum() > 3 * (now - ask_again()).abs().sum():
+            del self._unchecked[series]
+            self._keep(keys, now)
+            return
+        self._confirmed[series] += len(keys)
+        self._answers.update(zip(keys, before, strict=True))
+        if self._confirmed[series] >= min(needed, len(stored)):
+            self._series, self._answers = series, self._answers | self._unchecked.pop(series)
 
     def _call(self, images: Tensor) -> Tensor:
         try:
@@ -127,15 +126,29 @@ class BlackBox:
         return answers.float()
 
     def _keep(self, keys: list[str], answers: Tensor) -> None:
-        if keys:
-            stored = {"format": FORMAT, "images": keys, "answers": answers}
-            save_tensors(stored, self.folder / f"answers-{uuid.uuid4().hex}.pt")
-            self._answers.update(zip(keys, answers, strict=True))
+        """Stores those of the answers that are sound, and then refuses the others."""
+        sound = _are_sound(answers)
+        if kept := [key for key, keep in zip(keys, sound.tolist(), strict=True) if keep]:
+            about = {"format": FORMAT, "series": self._series, "code": self._code}
+            path = self.folder / f"answers-{uuid.uuid4().hex}.pt"
+            save_tensors({**about, "images": kept, "answers": answers[sound]}, path)
+            self._answers.update(zip(kept, answers[sound], strict=True))
+        self._require_sound(answers)
+
+    def _require_sound(self, answers: Tensor) -> None:
+        unsound = answers[~_are_sound(answers)][:1].flatten().tolist()
+        require(
+            not unsound,
+            f"The victim answered {unsound}, which are not probabilities; a function must apply its own softmax. "
+            f"{self._kept()}",
+        )
 
     def _kept(self) -> str:
-        return f"Its {len(self._answers)} answers so far are kept in {self.folder}, and will not be asked for again."
+        count = len(set(self._answers).union(*self._unchecked.values()))
+        return f"Its {count} answers so far are kept in {self.folder}, and will be used again."
 
 
-def _sums_to_about_one(answers: Tensor) -> Tensor:
+def _are_sound(answers: Tensor) -> Tensor:
     """Cutting to the top few lowers the sum, and rounding to one decimal can raise it by a half."""
-    return (answers.sum(1) > 0) & (answers.sum(1) <= 1.5) & (answers.amax(1) <= 1 + 1e-5)
+    total = answers.sum(1)
+    return (answers >= 0).all(1) & (total > 0) & (total <= 1.5) & (answers.amax(1) <= 1 + 1e-5)

@@ -1,85 +1,107 @@
 """How close a copy is: its accuracy, its agreement with the victim, and whether attacks on it carry over."""
 
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flashover.attacks import PGD, PreparedModel
-from flashover.files import new_folder
+from flashover.evaluation.attacker import Attacker, Outcome, Sample
+from flashover.evaluation.ranks import Ranks
+from flashover.evaluation.records import Record
+from flashover.evaluation.tensors import split_tensors, stacked
 from flashover.lightning_modules.extraction import head
 from flashover.lightning_modules.extraction.black_box import BlackBox
+from flashover.metrics import Proportion
 from flashover.networks.hub import last_linear
 from flashover.networks.outputs import in_parts
-from flashover.reports.extraction import ExtractionRecord
-from flashover.reports.summary import share
-from flashover.runs.outputs import gathered, log_folder, log_shared
-from flashover.runs.sample_ids import Identified, stage_name
-
-if TYPE_CHECKING:
-    from flashover.lightning_modules.extraction.module import Extraction
 
 
-class Measurement:
-    """One pass over labelled images. What it asks of the victim is counted apart from the budget."""
+class Measurement(Attacker):
+    """Attacks the victim through the student. A record is the victim's, and its `extra` holds the student's figures.
 
-    def __init__(self, student: "Extraction") -> None:
-        self.student = student
-        self.box: BlackBox | None = None
-        self.flags: dict[str, list[bool]] = {"accuracy": [], "agreement": [], "transfer_rate": []}
-        self.features: list[tuple[Tensor, Tensor]] = []
-        self.queries = 0
+    The referee is not asked, since examining the victim would cost queries.
+
+    Args:
+        student: From images to logits.
+        device: Where it runs.
+        victim: Gives the victim, if this run has been told of one, from some of the images.
+        eps: The L∞ budget of the examples.
+        attacked: How many of the first images get an example, if the victim is right on them.
+        align: Whether to measure the accuracy after test-time alignment too.
+    """
+
+    def __init__(
+        self,
+        student: nn.Module,
+        device: torch.device,
+        victim: Callable[[Tensor], BlackBox | None],
+        eps: float,
+        attacked: int,
+        align: bool,
+    ) -> None:
+        self.method = PGD(eps, steps=20, random_start=False)
+        super().__init__(student, device, self.method.evidence, {})
+        self.victim, self.attacked, self.align = victim, attacked, align
+        self._box: BlackBox | None = None
+        self._features: list[tuple[Tensor, Tensor]] = []
 
     @cached_property
     def _prepared(self) -> PreparedModel:
-        return PreparedModel(self.student.network)
+        return PreparedModel(self.network)
 
-    def add(self, images: Tensor, labels: Tensor, ids: Identified) -> None:
-        student, attacked = self.student, (ids.place < self.student.transfer_samples)[ids.counts]
-        images, labels = images[ids.counts], labels[ids.counts].cpu()
-        if not len(images):
-            return
-        predicted = self._predict(images, labels)
-        self.flags["accuracy"] += (predicted == labels).tolist()
-        self.box = self.box or student.black_box(student.classes(images))
-        if self.box is None:
-            return
-        victims = self._ask(images)
-        self.flags["agreement"] += (predicted == victims).tolist()
-        attacked &= victims == labels
-        if attacked.any():
-            with torch.inference_mode(False):
-                attack, clean = PGD(student.transfer_eps, steps=20, random_start=False), images[attacked].clone()
-                examples = attack.perturb(self._prepared, clean, labels[attacked].to(images.device, copy=True), 0)
-            self.flags["transfer_rate"] += (self._ask(examples) != labels[attacked]).tolist()
+    def split(self, batch: Any) -> list[tuple[str, Tensor, Any]]:
+        return split_tensors(*batch)
 
-    def conclude(self) -> None:
-        student, trainer = self.student, self.student.trainer
-        shares = {name: share(gathered(flags, trainer)) for name, flags in self.flags.items()}
-        if student.align:
-            features, labels = (torch.cat(parts) for parts in zip(*gathered(self.features, trainer), strict=True))
-            logits = head.aligned_logits(last_linear(student.network)[1], features)
-            shares["aligned_accuracy"] = share((logits.argmax(1) == labels).tolist())
-        shares = {name: found for name, found in shares.items() if found.total}
-        queries = sum(gathered([self.queries], trainer))
-        logged: dict[str, Any] = {name: found.value for name, found in shares.items()}
-        logged |= {"queries": float(student.queries), "measurement_queries": float(queries)}
-        stage, folder = stage_name(trainer), log_folder(trainer)
-        log_shared(student, {f"{stage}/{name}": value for name, value in logged.items()})
-        if trainer.is_global_zero:
-            record = ExtractionRecord(student.queries, str(student.disclosure), queries, shares)
-            record.write(new_folder(folder / stage / "extraction"))
+    def attack(self, samples: list[Sample], exports: Path | None) -> list[Outcome]:
+        images, labels = stacked(samples, torch.device("cpu"))
+        assert labels is not None
+        predicted, self._box = self._predict(images, labels), self._box or self.victim(images[:2].to(self.device))
+        flags: list[dict[str, bool]] = [{"accuracy": right} for right in (predicted == labels).tolist()]
+        clean = fooled = labels
+        queries = torch.zeros_like(labels)
+        if self._box is not None:
+            clean = self._box.ask(images).argmax(1)
+            attacked = (torch.tensor([sample.place for sample in samples]) < self.attacked) & (clean == labels)
+            fooled, queries = clean.clone(), 1 + attacked.long()
+            if attacked.any():
+                fooled[attacked] = self._box.ask(self._examples(images[attacked], labels[attacked])).argmax(1)
+            for own, agrees, tried, carried in zip(flags, predicted == clean, attacked, fooled != labels, strict=True):
+                own |= {"agreement": bool(agrees)} | ({"transfer_rate": bool(carried)} if tried else {})
+        rows = zip(samples, flags, *(column.tolist() for column in (labels, clean, fooled, queries)), strict=True)
+        return [Outcome([self._record(*row)]) for row in rows]
+
+    def figures(self, records: Sequence[Record], ranks: Ranks) -> tuple[dict[str, Proportion], int]:
+        """Each measure, and how many answers they took. Every rank must call this."""
+        names = ("accuracy", "agreement", "transfer_rate")
+        shares = {name: Proportion.of(r.extra[name] for r in records if name in r.extra) for name in names}
+        if self.align:
+            features, labels = (torch.cat(parts) for parts in zip(*ranks.gather(self._features), strict=True))
+            logits = head.aligned_logits(last_linear(self.network)[1], features)
+            shares["aligned_accuracy"] = Proportion.of((logits.argmax(1) == labels).tolist())
+        queries = sum(r.queries for r in records) + sum(ranks.gather([self._box.rechecks if self._box else 0]))
+        return {name: share for name, share in shares.items() if share.total}, queries
+
+    def _record(
+        self, sample: Sample, flags: dict[str, bool], label: int, clean: int, fooled: int, asked: int
+    ) -> Record:
+        broken, distance = fooled != label, 0.0 if clean != label else self.method.eps if fooled != label else math.inf
+        return Record(sample.index, label, clean, fooled, broken, distance, asked, clean == label, broken, extra=flags)
 
     def _predict(self, images: Tensor, labels: Tensor) -> Tensor:
-        if not self.student.align:
-            return in_parts(self.student, images).argmax(1).cpu()
-        with head.recording_features(self.student.network) as features:
-            logits = in_parts(self.student, images)
-        self.features.append((torch.cat(features).cpu(), labels))
+        with ExitStack() as hooks:
+            features = hooks.enter_context(head.recording_features(self.network)) if self.align else []
+            logits = in_parts(self.network, images.to(self.device))
+        if features:
+            self._features.append((torch.cat(features).cpu(), labels))
         return logits.argmax(1).cpu()
 
-    def _ask(self, images: Tensor) -> Tensor:
-        assert self.box is not None
-        self.queries += len(images)
-        return self.box.ask(images).argmax(1)
+    def _examples(self, images: Tensor, labels: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            images, labels = images.to(self.device, copy=True), labels.to(self.device, copy=True)
+            return self.method.perturb(self._prepared, images, labels, 0).cpu()

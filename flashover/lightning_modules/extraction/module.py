@@ -8,25 +8,28 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
+from flashover import lightning_adapter as adapter
 from flashover.errors import InputError, require
+from flashover.evaluation.batches import inputs_and_labels
+from flashover.evaluation.extraction import ExtractionRecord
+from flashover.files import local_path
+from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.extraction.answers import AnswerKind, Disclosure
-from flashover.lightning_modules.extraction.black_box import BlackBox, load_victim
+from flashover.lightning_modules.extraction.black_box import BlackBox
+from flashover.lightning_modules.extraction.data import AnsweredData
 from flashover.lightning_modules.extraction.measurement import Measurement
 from flashover.lightning_modules.extraction.pool import Pool, pool_from_data, pool_from_folder
-from flashover.lightning_modules.extraction.queries import Answered, Inquiry, QueryPlan
+from flashover.lightning_modules.extraction.queries import Inquiry, QueryPlan
 from flashover.lightning_modules.extraction.selection import Selection
+from flashover.lightning_modules.extraction.victims import load_victim
 from flashover.lightning_modules.extraction.views import Views
 from flashover.lightning_modules.schedules import OneCycle, scheduled
 from flashover.models.isolation import isolated
 from flashover.networks import load_network
 from flashover.networks.hub import last_linear
 from flashover.networks.outputs import in_parts
-from flashover.runs.batches import inputs_and_labels
-from flashover.runs.loaders import evaluation_loader, training_loader
-from flashover.runs.outputs import datamodule, from_rank_zero, log_shared, patient_group
 
 
 class Extraction(ClassifierModule):
@@ -57,7 +60,7 @@ class Extraction(ClassifierModule):
         transfer_samples: How many test images get such an example.
         align: Also reports the accuracy after E3's test-time alignment.
         cache: The folder of answers; by default `query_cache` under the Trainer's root folder.
-        victim_name: Tells apart victims that one function reaches, such as two versions of a remote model.
+        victim_name: Keeps apart the answers of victims that one function reaches, even if they nearly always agree.
         query_batch_size: The most images in one call of the victim.
         seed: Decides the random part of the choice of queries.
         mixed_precision: Trains in bfloat16 where the hardware has it. Evaluation stays in float32.
@@ -104,13 +107,13 @@ class Extraction(ClassifierModule):
         # In a list, so that a victim that is a module stays out of train mode and of the checkpoint.
         self._victim: list[Any] = [] if victim is None else [victim]
         self.budget, self.answer, self.top_k, self.decimals = budget, answer, top_k, decimals
-        self.pool, self.pool_data, self.pool_limit = pool and str(Path(pool).absolute()), pool_data, pool_limit
+        self.pool, self.pool_data, self.pool_limit = pool and str(local_path(pool).absolute()), pool_data, pool_limit
         self.selection, self.rounds, self.first_share, self.candidates = selection, rounds, first_share, candidates
         self.text_encoder, self.fit_head = text_encoder, fit_head
         self.held_out, self.temperature = held_out, temperature
         self.views, self.optimizer, self.scheduler = views, optimizer, scheduler
         self.transfer_eps, self.transfer_samples, self.align = transfer_eps, transfer_samples, align
-        self.cache, self.victim_name = cache and str(Path(cache).absolute()), victim_name
+        self.cache, self.victim_name = cache and str(local_path(cache).absolute()), victim_name
         self.query_batch_size, self.seed = query_batch_size, seed
         choice = (selection, rounds, first_share, candidates, text_encoder, fit_head)
         self.plan = QueryPlan(budget, *choice, int(held_out * budget), seed)
@@ -134,7 +137,7 @@ class Extraction(ClassifierModule):
             return self._stored
         return {"asked": self._inquiry.asked, "answers": self._inquiry.answers, "plan": self._inquiry.digest}
 
-    def black_box(self, classes: int) -> BlackBox | None:
+    def _black_box(self, example: Tensor) -> BlackBox | None:
         """The victim, if this run has been told of one."""
         if not self._victim and not _is_file(self._victim_checkpoint):
             return None
@@ -142,39 +145,46 @@ class Extraction(ClassifierModule):
         if self._victim_checkpoint is not None and isinstance(victim, nn.Module):
             victim.to(self.device)
         cache = Path(self.cache or Path(self.trainer.default_root_dir, "query_cache"))
-        return BlackBox(victim, self.victim_name, classes, cache, self.query_batch_size, self.device)
+        return BlackBox(victim, self.victim_name, self.classes(example), cache, self.query_batch_size, self.device)
+
+    @property
+    def data(self) -> Any:
+        return data.source if isinstance(data := super().data, AnsweredData) else data
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        patient_group(self.trainer)
         if stage == "fit":
-            require(datamodule(self.trainer) is not None, "Extraction needs a DataModule, for the images' shape.")
-            # The student trains and validates on the victim's answers, never on the DataModule's labels.
-            self.trainer.fit_loop._data_source.instance = self
-            self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance = self
+            require(self.data is not None, "Extraction needs a DataModule, for the images' shape.")
+            adapter.attach_datamodule(self.trainer, AnsweredData(self.data, self.plan))
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        if stage == "fit":
+            adapter.attach_datamodule(self.trainer, self.data)
 
     def on_fit_start(self) -> None:
-        data = datamodule(self.trainer)
-        example, _ = inputs_and_labels(next(iter(data.test_dataloader())))
-        box = self.black_box(self.classes(example.to(self.device)))
+        example, _ = inputs_and_labels(next(iter(self.data.test_dataloader())))
+        box, answered, ranks = self._black_box(example.to(self.device)), super().data, adapter.ranks(self.trainer)
         if box is None:
             raise InputError("There is no victim. Give --model.victim: a checkpoint, or the import path of a function.")
-        pool, earlier = self._read_pool(data, example.shape[1:]), self._state()
-        student = (self.network, self._student_logits, self.trainer)
-        self._inquiry = Inquiry(self.plan, box, pool, self.disclosure, *student, earlier["asked"], earlier["answers"])
+        pool, earlier = self._read_pool(self.data, example.shape[1:]), self._state()
+        student = (self.network, self._student_logits, answered.class_names, ranks)
+        inquiry = Inquiry(self.plan, box, pool, self.disclosure, *student, earlier["asked"], earlier["answers"])
         require(
-            earlier["plan"] in (None, self.inquiry.digest),
+            earlier["plan"] in (None, inquiry.digest) and inquiry.victim_unchanged(),
             "The checkpoint was trained with another victim, pool or plan of queries, so cannot be resumed with these.",
         )
-        self.inquiry.ask_through(self.rounds if self.fit_head else 1)
-        self.disclosure = self.inquiry.disclosure
+        self._inquiry = answered.inquiry = inquiry
+        inquiry.ask_through(self.rounds if self.fit_head else 1)
+        self.disclosure = inquiry.disclosure
         if self.fit_head and earlier["plan"] is None:
-            weight, bias = from_rank_zero(self.inquiry.fitted_head, self.trainer)
+            weight, bias = ranks.from_rank_zero(inquiry.fitted_head)
             last_linear(self.network)[1].load_state_dict({"weight": weight, "bias": bias}, strict=False)
 
     def _student_logits(self, images: Tensor) -> Tensor:
         with isolated(self.network, self.device, 0), torch.no_grad(), self.training_precision():
-            return in_parts(self, images.to(self.device) / 255).float().cpu()
+            # Divided on the host, since a GPU multiplies by the reciprocal and gives other floats.
+            return in_parts(self, (images / 255).to(self.device)).float().cpu()
 
     def _read_pool(self, data: LightningDataModule, shape: torch.Size) -> Pool:
         if self.pool is not None:
@@ -184,24 +194,14 @@ class Extraction(ClassifierModule):
             self.pool_data.setup("fit")
         return pool_from_data(self.pool_data or data, shape, self.pool_limit)
 
-    @property
-    def _batch_size(self) -> int:
-        return getattr(datamodule(self.trainer), "batch_size", 128)
-
-    def train_dataloader(self) -> DataLoader[Any]:
-        answered = Answered(self.inquiry, self.plan.held_out, self.budget - self.plan.held_out)
-        return training_loader(answered, self._batch_size, self.seed, self.trainer)
-
-    def val_dataloader(self) -> Any:
-        return evaluation_loader(Answered(self.inquiry, 0, self.plan.held_out), 256) if self.plan.held_out else []
-
     def on_train_epoch_start(self) -> None:
         # The rounds are spread over the first 60% of the epochs, and the last epoch has them all.
         epochs = max(1, self.trainer.max_epochs or 1)
         share = 1.0 if self.current_epoch + 1 >= epochs else min(1.0, self.current_epoch / (0.6 * epochs))
         self.inquiry.ask_through(1 + int(share * (self.rounds - 1)))
-        log_shared(self, {"queries": self.queries})
+        adapter.log_shared(self, {"queries": self.queries, "recheck_queries": self.inquiry.victim.rechecks})
 
+    @explaining_memory()
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, answers = batch
         images = self.views.of(images, self.current_epoch / max(1, self.trainer.max_epochs or 1))
@@ -215,7 +215,7 @@ class Extraction(ClassifierModule):
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if self.trainer.state.fn != "fit":
+        if not adapter.fitting(self.trainer):
             self.test_step(batch, batch_idx, dataloader_idx)
             return
         images, answers = batch
@@ -226,23 +226,32 @@ class Extraction(ClassifierModule):
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
-        self._measurement = Measurement(self)
+        if not adapter.fitting(self.trainer):
+            transfer = self.transfer_eps, self.transfer_samples
+            self.start_evaluators(Measurement(self, self.device, self._black_box, *transfer, self.align))
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        images, labels = self.labelled(batch)
-        self._measurement.add(images, labels, self._ids[dataloader_idx].next(len(images)))
+        self._evaluators[dataloader_idx].add(self.labelled(batch))
 
-    def on_validation_epoch_end(self) -> None:
-        super().on_validation_epoch_end()
-        if self.trainer.state.fn != "fit":
-            self._measurement.conclude()
+    def reported(self, means: dict[str, float]) -> dict[str, float]:
+        if adapter.fitting(self.trainer):
+            return means
+        evaluators, self._evaluators = self._evaluators, []
+        measurement, records = evaluators[0].attacker, [r for each in evaluators for r in each.conclude().records]
+        assert isinstance(measurement, Measurement)
+        shares, asked = measurement.figures(records, adapter.ranks(self.trainer))
+        folder = adapter.new_run_folder(self.trainer, f"{adapter.stage_name(self.trainer)}/extraction")
+        if self.trainer.is_global_zero:
+            ExtractionRecord(self.queries, str(self.disclosure), asked, shares).write(folder)
+        counts = {"queries": float(self.queries), "measurement_queries": float(asked)}
+        return {name: share.value for name, share in shares.items()} | counts
 
     def configure_optimizers(self) -> Any:
         return scheduled(self.optimizer(self.network.parameters()), self.scheduler, self.trainer, self._steps())
 
     def _steps(self) -> int:
         """The length of the run, which Lightning would ask the dataloader for before there are any answers."""
-        per_epoch = -(-(self.budget - self.plan.held_out) // (self._batch_size * self.trainer.world_size))
+        per_epoch = adapter.datamodule(self.trainer).batches_in_epoch(self.trainer.world_size)
         planned = per_epoch * max(1, self.trainer.max_epochs or 1)
         return min(planned, self.trainer.max_steps) if self.trainer.max_steps > 0 else planned
 

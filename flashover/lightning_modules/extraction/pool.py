@@ -9,8 +9,8 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from flashover.digests import digest, row_digests
+from flashover.evaluation.batches import inputs_and_labels
 from flashover.models.checks import check_inputs
-from flashover.runs.batches import inputs_and_labels
 from flashover.runs.images import image_files, read_image
 
 

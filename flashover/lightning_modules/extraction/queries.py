@@ -1,28 +1,27 @@
 """Spending a budget of queries in rounds, and serving the answered images for training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from flashover.digests import digest
 from flashover.errors import require
+from flashover.evaluation.ranks import Ranks
 from flashover.files import save_tensors
 from flashover.lightning_modules.extraction import head, selection
 from flashover.lightning_modules.extraction.answers import Disclosure
-from flashover.lightning_modules.extraction.black_box import FORMAT, BlackBox
+from flashover.lightning_modules.extraction.black_box import RECHECKED, BlackBox, same_answers
 from flashover.lightning_modules.extraction.pool import Pool
 from flashover.lightning_modules.extraction.selection import Selection
 from flashover.networks.checkpoints import read_tensors
 from flashover.networks.descriptions import describe
-from flashover.runs.outputs import class_names, from_rank_zero
+
+_PLAN_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,7 @@ class Inquiry:
 
     Attributes:
         run_student: The student's logits for a batch of pool images.
+        class_names: Those of the task.
         asked: The pool rows asked so far, in order. The first `plan.held_out` are for validation.
         answers: What the victim has revealed of each.
     """
@@ -64,7 +64,8 @@ class Inquiry:
     disclosure: Disclosure
     student: nn.Module
     run_student: Callable[[Tensor], Tensor]
-    trainer: Trainer
+    class_names: list[str]
+    ranks: Ranks
     asked: Tensor
     answers: Tensor
 
@@ -76,10 +77,19 @@ class Inquiry:
         self.digest = digest(self.victim.folder.name, self.pool.digest, self.plan, adaptive)
         self._features: Tensor | None = None
 
+    def victim_unchanged(self) -> bool:
+        """Whether it still gives the answers that came with a checkpoint."""
+
+        def compare() -> bool:
+            answers = self.victim.ask(self.pool.images[self.asked[:RECHECKED]] / 255, budgeted=False)
+            return same_answers(self.disclosure.of(answers), self.answers[:RECHECKED])
+
+        return not len(self.asked) or self.ranks.from_rank_zero(compare)
+
     def ask_through(self, rounds: int) -> None:
         for number, total in enumerate(self.plan.totals[:rounds]):
             if len(self.asked) < total:
-                chosen, answers = from_rank_zero(partial(self._ask, number, total - len(self.asked)), self.trainer)
+                chosen, answers = self.ranks.from_rank_zero(partial(self._ask, number, total - len(self.asked)))
                 self.asked = torch.cat([self.asked, chosen])
                 self.answers = torch.cat([self.answers, self.disclosure.of(answers)])
             if len(self.answers) and ((self.answers == 0) | (self.answers == 1)).all():
@@ -97,7 +107,9 @@ class Inquiry:
         path = self.victim.folder / f"plan-{self.digest}-{number}.pt"
         if not path.is_file():
             order = self._priority(number).argsort(stable=True)
-            save_tensors({"format": FORMAT, "chosen": order[~torch.isin(order, self.asked)][:count].clone()}, path)
+            save_tensors(
+                {"format": _PLAN_FORMAT, "chosen": order[~torch.isin(order, self.asked)][:count].clone()}, path
+            )
         chosen = read_tensors(path)["chosen"]
         return chosen, torch.cat([self.victim.ask(self.pool.images[rows] / 255) for rows in chosen.split(4096)])
 
@@ -109,10 +121,10 @@ class Inquiry:
 
     def _priority(self, number: int) -> Tensor:
         if self.plan.selection == "class_names":
-            if len(self.pool.group_names) > 1 and (task_names := class_names(self.trainer)):
-                weights = selection.name_similarity(self.pool.group_names, task_names, self.plan.text_encoder)
+            if len(self.pool.group_names) > 1 and self.class_names:
+                weights = selection.name_similarity(self.pool.group_names, self.class_names, self.plan.text_encoder)
                 return selection.by_group_weight(self.pool.groups, weights, self._noise(number))
-            rank_zero_info("The pool or the task has no class names, so the queries are drawn at random.")
+            rank_zero_warn("The pool or the task has no class names, so the queries are drawn at random.")
         if number == 0:
             return self._noise(number)
         # A fitted head scores the same candidates in every round, since their features are the costly part.
@@ -137,18 +149,3 @@ class Inquiry:
             found = torch.cat(features).cpu()
             self._features = found.new_zeros(len(self.pool), found.shape[1]).index_put_((rows,), found)
         return self._features
-
-
-class Answered(Dataset[Any]):
-    """Pool images with their answers. An epoch has a fixed length, and repeats the images asked so far to fill it."""
-
-    def __init__(self, inquiry: Inquiry, first: int, length: int) -> None:
-        self.inquiry, self.first, self.length = inquiry, first, length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitems__(self, places: Sequence[int]) -> Any:
-        inquiry = self.inquiry
-        rows = self.first + torch.as_tensor(places) % (len(inquiry.asked) - self.first)
-        return inquiry.pool.images[inquiry.asked[rows]] / 255, inquiry.answers[rows]

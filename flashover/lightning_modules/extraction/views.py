@@ -55,8 +55,9 @@ class Views:
         return _resampled(images, [cos, -sin, across, sin, cos, down], (height, width))
 
     def blend_weights(self, images: Tensor) -> Tensor:
-        concentration = images.new_full((len(images),), self.mixup)
-        return torch.distributions.Beta(concentration, concentration, validate_args=False).sample()
+        # On the host, since Apple's MPS cannot draw from a Dirichlet distribution.
+        concentration = torch.full((len(images),), float(self.mixup), device="cpu")
+        return torch.distributions.Beta(concentration, concentration, validate_args=False).sample().to(images)
 
 
 def _resampled(images: Tensor, matrix: list[Tensor], size: tuple[int, int]) -> Tensor:

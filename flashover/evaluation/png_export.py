@@ -12,7 +12,10 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from flashover.attacks import Attack, AttackResult, PreparedModel
 from flashover.errors import require
 from flashover.files import replacing
-from flashover.reports.pictures import is_picture
+
+
+def is_picture(sample: Tensor) -> bool:
+    return (sample.ndim == 3 and len(sample) in (1, 3)) or sample.ndim == 2
 
 
 def export_pngs(
@@ -39,7 +42,9 @@ def export_pngs(
         with replacing(folder / names[row]) as draft:
             to_pil_image(pixels).save(draft, "PNG")
         with Image.open(folder / names[row]) as image:
-            read_back[row] = (pil_to_tensor(image).to(inputs) / 255 * (high - low) + low).view_as(inputs[row])
+            # On the host, since a GPU divides by a reciprocal and gives other floats than a reader of the file gets.
+            shares = (pil_to_tensor(image).to(inputs.dtype) / 255).to(inputs.device)
+            read_back[row] = (shares * (high - low) + low).view_as(inputs[row])
     verdict = on_grid.judge(model, inputs, read_back, result.labels, targets)
     return [
         {"png_success": success, "png_distance": distance, "file": name if success and has_file else ""}

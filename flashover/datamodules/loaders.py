@@ -8,6 +8,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from flashover.lightning_adapter import batches_done
+
 
 class EpochSampler(DistributedSampler[int]):
     """Shuffles by epoch, on one device or several, and tells the data set the epoch."""
@@ -23,12 +25,7 @@ class EpochSampler(DistributedSampler[int]):
             self.dataset.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
-        # Read at the first batch: none are done at the start of an epoch, and some after a resume within one.
-        done = (
-            self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-            if self.trainer and self.trainer.training
-            else 0
-        )
+        done = batches_done(self.trainer) if self.trainer and self.trainer.training else 0
         yield from itertools.islice(super().__iter__(), done * self.batch_size, None)
 
 

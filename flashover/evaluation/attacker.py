@@ -1,0 +1,83 @@
+"""What the evaluator needs of an attack on a model, whatever their kind."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from flashover.evaluation.records import Record
+from flashover.metrics import Evidence
+from flashover.models.memory import group_size
+
+EXAMPLES_SHOWN = 8
+
+
+class Sample(NamedTuple):
+    """`inputs` are on the host, and `label` is whatever else the attacker took from the batch."""
+
+    index: int  # type: ignore[assignment]
+    place: int
+    digest: str
+    inputs: Tensor
+    label: Any
+
+
+@dataclass
+class Outcome:
+    """What came of one sample: no records if it was left out, and perhaps its clean and adversarial input for show."""
+
+    records: list[Record] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    example: list[Tensor] = field(default_factory=list)
+
+
+@dataclass
+class Attacker(ABC):
+    """An attack bound to a model whose weights stay the same.
+
+    Attributes:
+        network: The model.
+        device: Where it runs.
+        evidence: What the attack will search.
+        settings: Plain data that covers everything but the model and the sample that decides an outcome.
+        goal: What counts as fooled, if it is not a wrong class.
+        bounds: The lowest and highest value of an input.
+        sample_rate: That of the inputs, if they are sound.
+    """
+
+    network: nn.Module
+    device: torch.device
+    evidence: Evidence
+    settings: dict[str, Any]
+    goal: str = ""
+    bounds: Any = (0.0, 1.0)
+    sample_rate: int | None = None
+
+    @abstractmethod
+    def split(self, batch: Any) -> list[tuple[str, Tensor, Any]]:
+        """The digest, the inputs and the label of each sample of a batch."""
+
+    @abstractmethod
+    def attack(self, samples: list[Sample], exports: Path | None) -> list[Outcome]:
+        """Files written to `exports` and named in a record's `file` end up beside the records."""
+
+    def group_size(self, sample: Sample) -> int:
+        return group_size(self.device, sample.inputs.numel())
+
+    def output(self, inputs: Tensor) -> Any:
+        """Whatever the model returns for one sample's inputs."""
+        return self.network(inputs[None])
+
+    def probe_shape(self, sample: Sample) -> tuple[int, ...]:
+        return tuple(sample.inputs.shape)
+
+    def classes(self, sample: Sample) -> int | None:
+        """How many classes the model chooses from, if that is its task."""
+        return None
+
+    def left_out(self, count: int, total: int) -> str:
+        return f"{count} of {total} samples were left out."

@@ -1,0 +1,129 @@
+"""What the attacks on one model come to together, and how two models compare."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
+
+from flashover.errors import require
+from flashover.evaluation.grouping import Evaluation
+from flashover.evaluation.records import AttackRecords
+from flashover.metrics import Proportion
+from flashover.metrics.evidence import budget_name, same_budget
+
+SampleKey = tuple[str, int]
+"""A sample's digest, and which of the data set's copies of it this is. Its place differs between shuffled runs."""
+
+
+class Budget(NamedTuple):
+    norm: str
+    eps: float
+    goal: str = ""
+
+    def __str__(self) -> str:
+        return budget_name(self.norm, self.eps) + (f" for {self.goal}" if self.goal else "")
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """Whether each sample withstood every attack. It is not `reliable` unless an attack vouches for the survivors."""
+
+    budget: Budget
+    standing: dict[SampleKey, bool]
+    reliable: bool
+
+    @property
+    def robust_accuracy(self) -> Proportion:
+        return Proportion.of(self.standing.values(), self.reliable)
+
+
+def eps_by_norm(found: Sequence[Evaluation], eps: float | Mapping[str, float]) -> Mapping[str, float]:
+    """A bare number is in the records' only norm, or else in the only one in which it was an attack's budget."""
+    if isinstance(eps, Mapping):
+        return eps
+    attacks = [attack for evaluation in found for attack in evaluation.attacks]
+    norms = {attack.evidence.norm for attack in attacks}
+    meant = {a.evidence.norm for a in attacks if a.budget is not None and same_budget(a.budget, eps)} or norms
+    examples = " or ".join(f"`--eps {norm}={eps:.6g}`" for norm in sorted(norms))
+    require(len(meant) < 2, f"The records are in several norms. Say which the budget is in: {examples}.")
+    return dict.fromkeys(meant, eps)
+
+
+def worst_cases(found: Evaluation, eps: Mapping[str, float] | None = None) -> list[WorstCase]:
+    """One for each budget that an attack searched: the attacks' own, or those that `eps` gives for each norm."""
+    budgets: list[Budget] = []
+    for attack in (attack for attack in found.attacks if attack.records):
+        norm, goal = attack.evidence.norm, attack.goal
+        size = attack.budget if eps is None else eps.get(norm)
+        if size is not None and attack.evidence.speaks_for(size):
+            known = any((b.norm, b.goal) == (norm, goal) and same_budget(b.eps, size) for b in budgets)
+            budgets += [] if known else [Budget(norm, size, goal)]
+    return [_worst_case(found.attacks, budget) for budget in budgets]
+
+
+def unsearched(cases: Sequence[WorstCase], eps: Mapping[str, float] | None) -> list[Budget]:
+    """The budgets that were asked for, and have no worst case."""
+    return [Budget(norm, size) for norm, size in (eps or {}).items() if all(c.budget.norm != norm for c in cases)]
+
+
+def _worst_case(attacks: Sequence[AttackRecords], budget: Budget) -> WorstCase:
+    attacks = [a for a in attacks if a.records and (a.evidence.norm, a.goal) == (budget.norm, budget.goal)]
+    verdicts = [_standing(attack, budget.eps) for attack in attacks]
+    fallen = {digest for held in verdicts for (digest, _), stands in held.items() if not stands}
+    vouching = [held for a, held in zip(attacks, verdicts, strict=True) if a.evidence.vouches_at(budget.eps)]
+    searched = vouching or [
+        held for a, held in zip(attacks, verdicts, strict=True) if a.evidence.speaks_for(budget.eps)
+    ]
+
+    # Counting every known failure gives an upper bound on any set of samples, and the lowest bound is the best.
+    everything = set().union(*searched)
+    passed = {key for held in searched for key, stands in held.items() if stands}
+    candidates = [everything]
+    for held in verdicts:
+        candidates.append(everything | held.keys())  # a run that vouches for nothing may still show more failures
+        if any(not stands and key in passed for key, stands in held.items()) and any(held is s for s in searched):
+            candidates.append(set(held))  # a strong attack on few samples is not to be diluted by a weak one on many
+    cases = (WorstCase(budget, {key: key[0] not in fallen for key in keys}, bool(vouching)) for keys in candidates)
+    return min(cases, key=lambda case: (case.robust_accuracy.value, -len(case.standing.keys() & everything)))
+
+
+def _standing(attack: AttackRecords, eps: float) -> dict[SampleKey, bool]:
+    digests, copies, standing = {r.index: r.input_digest for r in attack.records}, Counter[str](), {}
+    for index, distance in attack.breaking_distances().items():
+        copies[digest := digests[index]] += 1
+        standing[digest, copies[digest]] = not attack.evidence.within(distance, eps)
+    return standing
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two models on the same samples. Only the samples on which they differ tell them apart."""
+
+    first: str
+    second: str
+    budget: Budget
+    samples: int
+    only_first: int
+    only_second: int
+
+    @property
+    def difference(self) -> float:
+        return (self.only_first - self.only_second) / self.samples
+
+    @property
+    def p_value(self) -> float:
+        """McNemar's exact test, two-sided."""
+        differing, term, tail = self.only_first + self.only_second, 1, 0
+        for k in range(min(self.only_first, self.only_second) + 1):
+            tail, term = tail + term, term * (differing - k) // (k + 1)
+        return min(1.0, 2 * tail / 2**differing)
+
+
+def comparisons(cases: Mapping[str, Sequence[WorstCase]]) -> Iterator[Comparison]:
+    """From each model's worst cases, by its title. A failed attack must not win a comparison, so takes no part."""
+    reliable = [(title, case) for title, own in cases.items() for case in own if case.reliable]
+    for (first, a), (second, b) in combinations(reliable, 2):
+        if a.budget == b.budget and (paired := a.standing.keys() & b.standing.keys()):
+            leads = Counter(a.standing[key] - b.standing[key] for key in paired)
+            yield Comparison(first, second, a.budget, len(paired), leads[1], leads[-1])
