@@ -3,11 +3,15 @@
 import io
 import os
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from flashover.errors import require
+
+_NOTES = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".html", ".pdf", ".py", ".ipynb"}
 
 
 @contextmanager
@@ -54,14 +58,46 @@ def new_folder(wanted: Path) -> Path:
             return folder
 
 
-def _visible(path: Path, root: Path) -> bool:
+def _visible(name: str) -> bool:
     """False for what operating systems and notebooks leave behind."""
-    return not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
+    return not name.startswith((".", "__MACOSX", "@eaDir")) and name.lower() not in ("thumbs.db", "desktop.ini")
 
 
-def files_under(root: Path, suffixes: frozenset[str], what: str) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
+    require(folder.is_dir(), f"There is no folder at {folder}.")
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if _visible(entry.name) and entry.is_dir())
+
+
+def walked(root: Path) -> Iterator[Path]:
+    """The visible files under `root`. Links are followed, but never upward, nor to a folder that has been seen."""
     require(root.is_dir(), f"There is no folder at {root}.")
-    walked = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
-    paths = sorted(path for path in walked if path.suffix.lower() in suffixes and _visible(path, root))
-    require(paths, f"There are no {what} in {root}.")
+    top, seen, waiting = root.resolve(), set[Path](), deque([root])
+    while waiting:
+        folder = waiting.popleft()
+        real = folder.resolve()
+        above = folder != root and any(inner.is_relative_to(real) for inner in (top, folder.parent.resolve()))
+        if real in seen or above:
+            continue
+        seen.add(real)
+        with os.scandir(folder) as entries:
+            listed = sorted((entry for entry in entries if _visible(entry.name)), key=lambda entry: entry.name)
+        for entry in listed:
+            if not os.path.isdir(entry):
+                yield Path(entry)
+            elif entry.is_symlink():
+                waiting.append(Path(entry))  # last, so that a folder is known by its own name
+            else:
+                waiting.appendleft(Path(entry))
+
+
+def files_under(root: Path, is_wanted: Callable[[Path], bool], what: str) -> list[Path]:
+    """The wanted files, sorted. Any others that are not plainly notes or tables are counted in a warning."""
+    paths, others = list[Path](), list[Path]()
+    for path in sorted(path for path in walked(root) if path.suffix.lower() not in _NOTES):
+        (paths if is_wanted(path) else others).append(path)
+    passed_over = f"{len(others)} files in {root} are no {what}, such as {others[0].name}." if others else ""
+    require(paths, f"There are no {what} in {root}. {passed_over}".strip())
+    if others:
+        warnings.warn(f"{passed_over} They are left out.", stacklevel=2)
     return paths

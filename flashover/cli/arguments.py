@@ -1,31 +1,44 @@
 """From what the user typed to what the parser is given."""
 
+import re
+from collections.abc import Iterator
+from typing import Any
+
 from flashover.cli import parsing
 from flashover.cli.recipes import config_file
 from flashover.cli.stored import stored_options
 
 
 def expanded(command: str, arguments: list[str]) -> tuple[list[str], set[str]]:
-    """The arguments as the parser needs them, and the classes that they name.
+    """The arguments as the parser needs them, and what they give a checkpoint leave to import.
 
     The checkpoint's settings come first, recipes become paths, and 8/255 a number.
     """
-    given = [("--config" if option == "-c" else option, value) for option, value in parsing.options(arguments)]
-    given = [(o, str(config_file(v)) if o == "--config" and v and v[0] != "{" else v) for o, v in given]
-    checkpoint, typed, trust = None, [option for option, _ in given], set()
-    for option, value in given:
-        if option == "--config" and value:
-            config = parsing.read_config(value)
-            checkpoint = config.get("ckpt_path") or checkpoint
-            trust |= parsing.classes_named("", config)
-            typed += ["--data"] if "class_path" in (config.get("data") or {}) else []
-        elif option == "--ckpt_path":
-            checkpoint = value
+    given, settings = [], list[tuple[str, Any]]()
+    for option, value in parsing.options(arguments):
+        if option in ("-c", "--config") and value:
+            value = value if value.startswith("{") else str(config_file(value))
+            option, settings = "--config", [*settings, *_flattened("", parsing.read_config(value))]
         else:
-            trust |= parsing.classes_named(option, value)
-    first = [] if checkpoint is None else stored_options(checkpoint, command, typed, sorted(trust))
-    if not first and "--model" not in typed:
-        first = ["--model=flashover.lightning_modules.Victim"]
-    if any(option.startswith("--attacks") for option in typed):
-        first = [option for option in first if not option.startswith("--attacks")]
-    return [command, *first, *(parsing.joined(option, value) for option, value in given)], trust
+            settings += _flattened(option.lstrip("-"), value)
+        given.append(option if value is None else f"{option}={parsing.spelled_out(option, value)}")
+    trust = {value for name, value in settings if isinstance(value, str) and _names_a_class(name, value)}
+    typed = {name for name, _ in settings} | {"attacks" for name, _ in settings if name.startswith("attacks")}
+    checkpoint = dict(setting for setting in settings if setting[1]).get("ckpt_path")
+    first = [] if checkpoint is None else stored_options(str(checkpoint), command, typed, trust)
+    default_model = [] if first or "model" in typed else ["--model=flashover.lightning_modules.Victim"]
+    return [command, *default_model, *first, *given], trust
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each value in a config under the name of its option, such as `model.network`."""
+    if isinstance(value, dict | list) and value:
+        for key, item in value.items() if isinstance(value, dict) else (("", item) for item in value):
+            yield from _flattened(f"{name}.{key}".strip("."), item)
+    else:
+        yield re.sub(r"\.(init_args|class_path)|\+", "", name), value
+
+
+def _names_a_class(name: str, value: str) -> bool:
+    """A file's name never counts, since whoever sent the file chose it."""
+    return name == "trust" or bool(re.fullmatch(r"\w+(\.\w+)+", value) and not parsing.TEXT_OPTION.search(name))

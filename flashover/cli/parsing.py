@@ -21,7 +21,7 @@ _UNION_NOISE = re.compile(
     r"|Expected a <class '(NoneType|list)|.* does not correspond to a subclass"
 )
 # In these, 2026/10 is a folder.
-_TEXT_OPTION = re.compile(
+TEXT_OPTION = re.compile(
     r"(root|path|dir|name|config|pool|victim|classifier|weights|version|cache|out|target|classes)$"
 )
 
@@ -34,18 +34,8 @@ def spelled_out(option: str, value: Any) -> Any:
         return [spelled_out(option, item) for item in value]
     if option.endswith(("class_path", "network", "generator")) and value in networks.__all__:
         return f"flashover.networks.{value}"
-    match = _FRACTION.fullmatch(value) if isinstance(value, str) and not _TEXT_OPTION.search(option) else None
+    match = _FRACTION.fullmatch(value) if isinstance(value, str) and not TEXT_OPTION.search(option) else None
     return float(match[1]) / float(match[2]) if match else value
-
-
-def classes_named(option: str, value: Any) -> set[str]:
-    """The import paths in a value. A file's name never counts, since whoever sent the file chose it."""
-    if isinstance(value, dict):
-        return {name for key, item in value.items() for name in classes_named(str(key), item)}
-    if isinstance(value, list):
-        return {name for item in value for name in classes_named(option, item)}
-    is_name = isinstance(value, str) and (option.endswith("class_path") or not _TEXT_OPTION.search(option))
-    return {value} if is_name and re.fullmatch(r"\w+(\.\w+)+", value) else set()
 
 
 def options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
@@ -59,10 +49,6 @@ def options(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
             yield option, remaining.pop(0)
         else:
             yield option, None
-
-
-def joined(option: str, value: str | None) -> str:
-    return option if value is None else f"{option}={spelled_out(option, value)}"
 
 
 class Parser(LightningArgumentParser):
@@ -88,6 +74,7 @@ def read_config(source: str) -> dict[str, Any]:
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise InputError(f"{source} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
     require(isinstance(config, dict), f"{source} holds no settings.")
+    require(isinstance(config.get("trainer", {}), dict | str), f"In {source}, `trainer` must hold settings.")
     return config
 
 

@@ -22,7 +22,7 @@ from flashover.evaluation.ranks import destroy_process_groups
 from flashover.evaluation.targets import Target
 from flashover.files import local_path
 from flashover.lightning_modules.base import FlashoverModule
-from flashover.networks.descriptions import trusting
+from flashover.networks.admission import trusting
 from flashover.reports.tables import summary_table
 
 _NO_DATA = "There are no data. Name them, as in `--data MNIST`, or use a recipe."

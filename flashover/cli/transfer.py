@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule
+from torch import nn
 
 import flashover.datamodules  # noqa: F401 - the parser finds imported classes by their short names
 from flashover.attacks import FGSM, PGD, Audit, BudgetAttack, GeneratorAttack, PreparedModel
 from flashover.cli import parsing
 from flashover.cli.stored import stored_data
+from flashover.datamodules.own_data import OwnData
 from flashover.digests import network_digest
 from flashover.errors import require
 from flashover.evaluation.attacker import Attacker
@@ -105,9 +107,11 @@ def _launch(options: Any) -> tuple[torch.device, Ranks]:
     return fabric.device, Ranks(fabric.global_rank, fabric.world_size)
 
 
-def _attackers(path: str, sources: dict[str, Source], options: Any, device: torch.device) -> dict[str, Attacker]:
+def _attackers(
+    network: nn.Module, sources: dict[str, Source], options: Any, device: torch.device
+) -> dict[str, Attacker]:
     """The column of one target."""
-    network, eps = load_network(path, trust=options.trust).to(device), options.eps
+    eps = options.eps
     white_box = {BASELINE: FGSM(eps), "PGD": PGD(eps, steps=20), "Audit": Audit(eps)}
     column: dict[str, Attacker] = {name: TensorAttacker(attack, network, device) for name, attack in white_box.items()}
     return column | {name: TransferAttacker(source, network, device) for name, source in sources.items()}
@@ -138,12 +142,15 @@ def run(command: str, arguments: list[str]) -> None:
     sources = {f"{kind} {name}": source for name, (kind, source) in made.items()}
     ranks.from_rank_zero(data.prepare_data)
     data.setup("test")
+    networks = {target: load_network(path, trust=options.trust).to(device) for target, path in targets.items()}
+    if isinstance(data, OwnData):
+        data.serve(*networks.values())
     loader, stop = data.test_dataloader(), not options.allow_chance_accuracy
     shared = {"ranks": ranks, "max_samples": options.max_samples, "root": out.parent, "stop_at_chance": stop}
     cells = {
         (target, row): Evaluator(attacker, loader, _folder_name(row), **shared)
-        for target, path in targets.items()
-        for row, attacker in _attackers(path, sources, options, device).items()
+        for target, network in networks.items()
+        for row, attacker in _attackers(network, sources, options, device).items()
     }
     _feed(list(cells.values()), loader)
 

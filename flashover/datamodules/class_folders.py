@@ -48,7 +48,7 @@ def match_classes(
             unmatched = [folder for folder, matches in found.items() if len(matches) != 1]
             require(
                 not unmatched,
-                f"These folders do not name exactly one of the model's classes: {', '.join(unmatched[:10])}. "
+                f"These labels do not name exactly one of the model's classes: {', '.join(unmatched[:10])}. "
                 f"Name each after its class (such as {class_names[0].split(',')[0]}), or all by their index.",
             )
             return {folder: min(matches) for folder, matches in found.items()}, list(class_names)
@@ -57,7 +57,7 @@ def match_classes(
         return {folder: int(folder) for folder in folders}, list(class_names or map(str, range(count)))
     require(
         class_names is None and (training or outputs is None) and outputs in (None, len(folders)),
-        f"The {len(folders)} class folders cannot be matched to the model's {outputs} outputs. List every class in "
-        "the order of the outputs, as in --data.classes='[cat, dog]', or name the folders by their index from 0.",
+        f"The data's {len(folders)} classes cannot be matched to the model's {outputs} outputs. List every class in "
+        "the order of the outputs, as in --data.classes='[cat, dog]', or name them by their index from 0.",
     )
     return {folder: output for output, folder in enumerate(folders)}, folders

@@ -2,22 +2,25 @@
 
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
-from flashover.datamodules.class_folders import match_classes
 from flashover.datamodules.loaders import evaluation_loader, training_loader
+from flashover.datamodules.own_data import OwnData
+from flashover.datamodules.split_folders import split_folders
 from flashover.datamodules.tensors import Batch
+from flashover.digests import digest
 from flashover.errors import require
-from flashover.runs.images import image_files, read_image
+from flashover.images import image_files, read_image
+from flashover.networks.training_sets import TrainingSet
 
 
-class ImageFolder(LightningDataModule):
+class ImageFolder(OwnData):
     """Images read from disk a batch at a time, in a seeded shuffle so that the first few are a fair sample.
 
     Args:
@@ -27,7 +30,8 @@ class ImageFolder(LightningDataModule):
         classes: The name of each of the model's outputs in order, where the model does not know them.
         batch_size: Images in a batch.
         val_share: The share of the training images held out, when there is no `val` folder.
-        seed: Decides the order and the split.
+        seed: Decides the order and the validation split.
+        test_share: The share of an unsplit folder that training leaves for the test.
     """
 
     def __init__(
@@ -39,43 +43,39 @@ class ImageFolder(LightningDataModule):
         batch_size: int = 32,
         val_share: float = 0.05,
         seed: int = 0,
+        test_share: float = 0.1,
     ) -> None:
         super().__init__()
         require(channels in (None, 1, 3), f"channels must be 1 or 3, not {channels}.")
+        require(batch_size > 0 and (size is None or size > 0), "batch_size and size must be above zero.")
+        require(0 <= val_share < 1 and 0 <= test_share < 1, "val_share and test_share must be at least 0 and below 1.")
         self.root, self.size, self.channels = str(Path(root).expanduser().absolute()), size, channels
         self.classes, self.batch_size, self.val_share, self.seed = classes, batch_size, val_share, seed
-        self.class_names: list[str] = list(classes or ())
-        self._fitting = False
+        self.class_names, self.test_share = list(classes or ()), test_share
 
-    def setup(self, stage: str) -> None:
-        self._fitting = self._fitting or stage == "fit"
+    @cached_property
+    def _folders(self) -> dict[str, Path]:
+        return split_folders(Path(self.root), self.class_names)
 
     def _dataset(self, *splits: str) -> "_Files":
         """The images of the first of these splits that the root has, or of the root itself if it has none at all."""
-        root = Path(self.root)
-        is_split = any((root / split).is_dir() for split in ("val", "test")) or [
-            p.name for p in root.glob("[!.]*/")
-        ] == ["train"]
-        folder = next((root / split for split in splits if is_split and (root / split).is_dir()), root)
-        require(folder != root or not is_split, f"{root} has no {splits[0]} folder.")
+        folder = next((self._folders[split] for split in splits if split in self._folders), Path(self.root))
+        require(folder != Path(self.root) or not self._folders, f"{self.root} has no {splits[0]} folder.")
         paths = image_files(folder)
-        paths = [paths[n] for n in torch.randperm(len(paths), generator=torch.Generator().manual_seed(self.seed))]
-        inside = [path for path in paths if path.parent != folder]
+        loose = [path.name for path in paths if path.parent == folder]
         require(
-            inside, f"The images in {folder} are in no class folder. Put each in a subfolder named after its class."
+            not loose,
+            f"{len(loose)} of the {len(paths)} images in {folder} are in no class folder ({', '.join(loose[:3])}). "
+            "Put each in a subfolder named after its class, or move it away.",
         )
-        names = [unicodedata.normalize("NFC", path.relative_to(folder).parts[0]) for path in inside]
-        shape = self._shape(inside[0])
-        module = self.trainer.lightning_module if self.trainer else None
-        outputs = module.classes(torch.zeros(2, *shape, device=module.device)) if hasattr(module, "classes") else None  # type: ignore[union-attr,operator]
-        known = self.class_names or self._from_model("class_names") or None
-        labels, self.class_names = match_classes(sorted(set(names)), known, outputs, self._fitting)
-        self.classes = self.class_names
-        return _Files(inside, [labels[name] for name in names], shape)
+        names = [unicodedata.normalize("NFC", path.relative_to(folder).as_posix()) for path in paths]
+        shape = self._shape(paths[self._shuffled(range(len(paths)))[0]])
+        own_framing = self._from_model("frame") if shape == self._from_model("input_shape") else None
+        labels = self._labels([name.partition("/")[0] for name in names], torch.zeros(2, *shape))
+        return _Files(paths, names, labels, shape[0], own_framing or shape[1:])
 
-    def _from_model(self, attribute: str) -> Any:
-        modules = self.trainer.lightning_module.modules() if self.trainer else ()
-        return next((value for module in modules if (value := getattr(module, attribute, None))), None)
+    def _shuffled(self, chosen: Sequence[int]) -> list[int]:
+        return [chosen[n] for n in torch.randperm(len(chosen), generator=torch.Generator().manual_seed(self.seed))]
 
     def _shape(self, first: Path) -> tuple[int, int, int]:
         channels, *size = self._from_model("input_shape") or read_image(first, 3, None).shape
@@ -87,34 +87,57 @@ class ImageFolder(LightningDataModule):
         return self.channels or channels, height, width
 
     @cached_property
-    def _split(self) -> tuple["_Files", "_Files"]:
-        train = self._dataset("train")
-        if Path(self.root, "val").is_dir():
-            return train, self._dataset("val")
-        held = round(self.val_share * len(train))
-        return train.part(slice(held, None)), train.part(slice(held))
+    def _split(self) -> tuple["_Files", "_Files", list[TrainingSet]]:
+        files = self._dataset("train")
+        chosen, to_remember = (
+            (range(len(files)), []) if self._folders else self._for_training(files.keys(), files.content)
+        )
+        order = self._shuffled(chosen)
+        held = 0 if "val" in self._folders else round(self.val_share * len(order))
+        return files.part(order[held:]), files.part(order[:held]), to_remember
 
     def train_dataloader(self) -> DataLoader[Any]:
-        return training_loader(self._split[0], self.batch_size, self.seed, self.trainer)
+        train, _, to_remember = self._split
+        self._note_training(to_remember)
+        return training_loader(train, self.batch_size, self.seed, self.trainer)
 
     def val_dataloader(self) -> Any:
-        held = self._dataset("val") if Path(self.root, "val").is_dir() and not self._fitting else self._split[1]
-        return evaluation_loader(held, self.batch_size) if len(held) else []
+        if "val" not in self._folders:
+            return evaluation_loader(self._split[1], self.batch_size) if len(self._split[1]) else []
+        if self._fitting:
+            self._split  # noqa: B018 - the training folder has every class, so it sets their order
+        files = self._dataset("val")
+        return evaluation_loader(files.part(self._shuffled(range(len(files)))), self.batch_size)
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return evaluation_loader(self._dataset("test", "val"), self.batch_size)
+        files = self._dataset("test", "val")
+        chosen = range(len(files)) if self._folders else self._for_test(files.keys, files.content, len(files))
+        return evaluation_loader(files.part(self._shuffled(chosen)), self.batch_size)
 
 
+@dataclass
 class _Files(Dataset[Batch]):
-    def __init__(self, paths: list[Path], labels: list[int], shape: tuple[int, int, int]) -> None:
-        self.paths, self.labels, self.shape = paths, labels, shape
+    paths: list[Path]
+    names: list[str]
+    labels: list[int]
+    channels: int
+    framing: Any
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def part(self, which: slice) -> "_Files":
-        return _Files(self.paths[which], self.labels[which], self.shape)
+    def part(self, which: Sequence[int]) -> "_Files":
+        columns: dict[str, Any] = {
+            name: [getattr(self, name)[n] for n in which] for name in ("paths", "names", "labels")
+        }
+        return replace(self, **columns)
+
+    def keys(self) -> list[str]:
+        return [digest(name) for name in self.names]
+
+    def content(self, index: int) -> str:
+        return digest(self.paths[index].read_bytes())
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        images = torch.stack([read_image(self.paths[n], self.shape[0], self.shape[1:]) for n in indices])
+        images = torch.stack([read_image(self.paths[n], self.channels, self.framing) for n in indices])
         return images / 255, torch.tensor([self.labels[n] for n in indices])

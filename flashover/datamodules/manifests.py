@@ -1,17 +1,23 @@
 """Finding clips, and their transcripts, in the layouts that speech data sets come in."""
 
 import csv
+import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from flashover.errors import InputError, require
-from flashover.files import files_under
+from flashover.files import files_under, walked
 
-AUDIO = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus"})
+_READABLE = {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph"}
+# Listed all the same, so that each is named and counted as left out.
+UNREADABLE = {".m4a", ".m4b", ".mp4", ".aac", ".wma", ".webm", ".amr", ".3gp", ".mka", ".ac3", ".ape", ".wv"}
 _TABLES = (".csv", ".tsv")
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "audio", "audio_filepath", "wav", "wav_filename")
 _TEXT_COLUMNS = ("transcript", "transcription", "sentence", "text")
+# Common Voice leaves quotation marks unescaped, so one must never run on into the next row, which has a tab.
+_TSV_CELL = re.compile(r'(?:"((?:[^"\t]|"")*+|(?:[^"\n]|"")*+)"|([^\t\n]*))(\t|\n|\Z)')
 
 
 @dataclass(frozen=True)
@@ -23,22 +29,30 @@ class Listed:
 
 def list_clips(root: Path, target_column: str | None) -> list[Listed]:
     """From a manifest; or from a folder, whose own manifests and transcript files are looked up."""
-    if root.suffix.lower() in AUDIO and root.is_file():
+    if _is_audio(root) and root.is_file():
         return [Listed(root)]
     if root.is_file():
         listed = list(_manifest(root, target_column, strict=True))
         require(listed, f"{root} lists no clips.")
         return listed
-    paths = files_under(root, AUDIO, "clips")
+    paths = files_under(root, _is_audio, "clips")
     tables = sorted(path for path in root.iterdir() if path.suffix.lower() in _TABLES and not path.name.startswith("."))
-    known = {entry.path: entry for table in tables for entry in _manifest(table, target_column, strict=False)}
+    known: dict[Path, Listed] = {}
+    for entry in (entry for table in tables for entry in _manifest(table, target_column, strict=False)):
+        before = known.get(entry.path, entry)
+        known[entry.path] = Listed(entry.path, entry.transcript or before.transcript, entry.target or before.target)
     require(
         target_column is None or any(e.target for e in known.values()),
         f"No manifest in {root} has a {target_column} column.",
     )
-    librispeech = [line.partition(" ") for path in root.rglob("*.trans.txt") for line in _text(path).splitlines()]
+    transcripts = (path for path in walked(root) if path.name.endswith(".trans.txt"))
+    librispeech = [line.partition(" ") for path in transcripts for line in _text(path).splitlines()]
     by_stem = {stem: text for stem, _, text in librispeech}
     return [known.get(path) or Listed(path, by_stem.get(path.stem) or _beside(path)) for path in paths]
+
+
+def _is_audio(path: Path) -> bool:
+    return path.suffix.lower() in _READABLE | UNREADABLE
 
 
 def _text(path: Path) -> str:
@@ -52,23 +66,26 @@ def _beside(path: Path) -> str | None:
     return _text(path.with_suffix(".txt")) if path.with_suffix(".txt").is_file() else None
 
 
-def _rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
+def _rows(content: str, delimiter: str, path: Path) -> Iterator[list[str]]:
     if delimiter != "\t":
-        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        try:
+            yield from csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True)
+        except csv.Error as error:
+            raise InputError(f"{path} cannot be read as a table: {error}") from error
         return
-    # Common Voice leaves quotation marks unescaped, so one must never run on into the next cell or line.
-    for line in lines:
-        cells = line.rstrip("\r\n").split("\t")
-        yield [
-            cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells
-        ]
+    row = []
+    for cell in _TSV_CELL.finditer(content):
+        row.append(cell[2] if cell[1] is None else cell[1].replace('""', '"'))
+        if cell[3] != "\t":
+            yield row
+            row = []
 
 
 def _manifest(path: Path, target_column: str | None, *, strict: bool) -> Iterator[Listed]:
     """The header is the first row that names a column of paths, under whichever delimiter makes it one."""
-    lines = _text(path).splitlines(keepends=True)
+    content = _text(path)
     for delimiter in "\t,;":
-        rows = _rows(lines, delimiter)
+        rows = _rows(content, delimiter, path)
         headers = ([cell.strip().lower() for cell in row] for row in rows)
         header = next((row for row in headers if set(row) & set(_PATH_COLUMNS)), None)
         if header is not None:

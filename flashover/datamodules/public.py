@@ -22,6 +22,8 @@ class TorchvisionData(InMemoryData):
 
     source: ClassVar[Any]
     expected: ClassVar[str]
+    written_folders: ClassVar[dict[str, str]]
+    """A checkpoint's `root` is used only if it holds this already, so that no file chooses where a download goes."""
 
     def __init__(self, root: str = "data", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -47,6 +49,7 @@ class MNIST(TorchvisionData):
     source = datasets.MNIST
     class_names = tuple("0123456789")
     expected = "the four *-ubyte.gz files in {root}/MNIST/raw"
+    written_folders: ClassVar = {"root": "MNIST/raw"}
 
     def read(self, train: bool) -> Images:
         dataset = self._fetched(train)
@@ -59,6 +62,7 @@ class FashionMNIST(MNIST):
     source = datasets.FashionMNIST
     class_names = tuple(datasets.FashionMNIST.classes)
     expected = "the four *-ubyte.gz files in {root}/FashionMNIST/raw"
+    written_folders: ClassVar = {"root": "FashionMNIST/raw"}
 
 
 class CIFAR10(TorchvisionData):
@@ -67,6 +71,7 @@ class CIFAR10(TorchvisionData):
     source = datasets.CIFAR10
     class_names = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
     expected = "the unpacked files in {root}/cifar-10-batches-py or {root}/cifar-10-batches-bin"
+    written_folders: ClassVar = {"root": "cifar-10-batches-*"}
     padding = "reflect"
 
     def read(self, train: bool) -> Images:

@@ -1,6 +1,7 @@
 """Speech clips for testing and attack."""
 
 import random
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,13 +13,13 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from flashover.datamodules.loaders import evaluation_loader
-from flashover.datamodules.manifests import Listed, list_clips
+from flashover.datamodules.manifests import UNREADABLE, Listed, list_clips
 from flashover.errors import InputError, require
 from flashover.extras import import_extra
 
 
 class SpeechClips(LightningDataModule):
-    """WAV, FLAC, MP3 or Ogg clips of any rate, as mono at the model's rate, shortest first.
+    """WAV, FLAC, MP3, Ogg or AIFF clips of any rate, as mono at the model's rate, shortest first.
 
     A batch is a list of dicts with `name`, `waveform`, `transcript`, `target` and `problem`.
 
@@ -49,13 +50,7 @@ class SpeechClips(LightningDataModule):
     def listed(self) -> list[tuple[str, Listed]]:
         root = Path(self.root)
         folder, entries = root if root.is_dir() else root.parent, list_clips(root, self.target_column)
-        uses, named = Counter[str](), []
-        for entry in entries:
-            inside = entry.path.is_relative_to(folder) and ".." not in entry.path.relative_to(folder).parts
-            name = entry.path.relative_to(folder) if inside else Path(entry.path.name)
-            # Each clip's WAV file is named after it, so a.flac and a.mp3 must not meet.
-            uses[key := name.with_suffix("").as_posix().casefold()] += 1
-            named.append(((name if uses[key] == 1 else name.with_stem(f"{name.stem}~{uses[key]}")).as_posix(), entry))
+        named = zip(_distinct([_name(entry.path, folder) for entry in entries]), entries, strict=True)
         return sorted(named, key=lambda pair: (_seconds(pair[1].path), pair[0]))
 
     def setup(self, stage: str) -> None:
@@ -72,6 +67,28 @@ class SpeechClips(LightningDataModule):
         if self.target_column is not None:
             return entry.target
         return self.target if isinstance(self.target, str) else random.Random(f"{self.seed}/{name}").choice(self.target)
+
+
+def _name(path: Path, folder: Path) -> Path:
+    inside = path.is_relative_to(folder) and ".." not in path.relative_to(folder).parts and path != folder
+    return path.relative_to(folder) if inside else Path(path.name.strip(".") or "clip")
+
+
+def _distinct(names: list[Path]) -> list[str]:
+    """Each clip's WAV file is named after it, so a.flac and a.mp3 must not meet, on any file system."""
+
+    def wav(name: Path) -> str:
+        return unicodedata.normalize("NFC", name.with_suffix(".wav").as_posix()).casefold()
+
+    taken, uses, distinct = set(map(wav, names)), Counter[str](), []
+    for name in names:
+        uses[key := wav(name)] += 1
+        given = name
+        while uses[key] > 1 and wav(given := name.with_stem(f"{name.stem}~{uses[key]}")) in taken:
+            uses[key] += 1
+        taken.add(wav(given))
+        distinct.append(given.as_posix())
+    return distinct
 
 
 class _Clips(Dataset[Any]):
@@ -101,13 +118,21 @@ class _Clips(Dataset[Any]):
         try:
             samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
         except soundfile.SoundFileError as error:
-            raise InputError("it cannot be read as audio") from error
+            advice = f"; convert {path.suffix} files to WAV or FLAC" * (path.suffix.lower() in UNREADABLE)
+            raise InputError(f"it cannot be read as audio{advice}") from error
         require(len(samples), "it is empty")
-        mono = samples.mean(1)
+        mono = samples.mean(1) / _full_scale(float(abs(samples).max()), soundfile.info(path).subtype)
         waveform = torch.from_numpy(mono if rate == self.rate else soxr.resample(mono, rate, self.rate))
         require(waveform.isfinite().all(), "it holds NaN")
         require(len(waveform) >= self.rate // 10, "it is shorter than 0.1 s")
         return waveform.clamp(-1, 1)
+
+
+def _full_scale(peak: float, encoding: str) -> float:
+    """Nothing limits a file of floats to 1: it may hold 16-bit values as they were, or just be loud."""
+    if encoding not in ("FLOAT", "DOUBLE") or peak <= 1:
+        return 1.0
+    return 2.0**15 if 128 <= peak <= 2**15 else peak
 
 
 def _seconds(path: Path) -> float:

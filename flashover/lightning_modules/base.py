@@ -15,8 +15,8 @@ from flashover import lightning_adapter as adapter
 from flashover.errors import InputError
 from flashover.evaluation.sample_ids import SampleIds
 from flashover.models.precision import mixed, native_bfloat16
-from flashover.networks import checkpoints
-from flashover.networks.descriptions import build, class_path, describe, from_known_library
+from flashover.networks import checkpoints, training_sets
+from flashover.networks.descriptions import class_path, describe, from_known_library
 
 
 @contextmanager
@@ -62,7 +62,8 @@ class FlashoverModule(LightningModule):
         stored = checkpoints.stored_part(checkpoint, checkpoint_path)["model"]
         arguments = {k: v for k, v in (stored["init_args"] or {}).items() if k not in cls.training_only}
         own_path = f"{cls.__module__}.{cls.__qualname__}"
-        module: Self = build({"class_path": own_path, "init_args": arguments}, [own_path, *trust], **overrides)
+        described = {"class_path": own_path, "init_args": arguments}
+        module: Self = checkpoints.rebuild(described, cls, checkpoint, checkpoint_path, [own_path, *trust], **overrides)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location)
@@ -85,6 +86,7 @@ class FlashoverModule(LightningModule):
             "data": None if self.data is None else describe(self.data),
             "run": {name: value for name, value in self.run_settings.items() if name != "model"},
             "seed": self._seed,
+            training_sets.KEY: training_sets.training_sets(self),
         }
 
     def description(self) -> dict[str, Any]:
@@ -95,6 +97,7 @@ class FlashoverModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._seed = checkpoint["flashover"]["seed"]
+        training_sets.note_training_sets(self, training_sets.stored_training_sets(checkpoint))
 
     def setup(self, stage: str) -> None:
         adapter.set_up(self.trainer)

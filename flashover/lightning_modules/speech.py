@@ -12,8 +12,8 @@ from flashover.attacks.speech import decoding
 from flashover.callbacks import AttackCallback
 from flashover.errors import require
 from flashover.evaluation.sample_ids import SampleIds
-from flashover.networks.checkpoints import load_weights_file
 from flashover.networks.recognisers import HubRecogniser, Recogniser
+from flashover.networks.weights import load_weights_file
 
 
 class SpeechVictim(LightningModule):

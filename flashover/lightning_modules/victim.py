@@ -20,9 +20,9 @@ from flashover.evaluation.tensors import TensorAttacker
 from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, scheduled
-from flashover.networks.checkpoints import load_weights_file
-from flashover.networks.normalised import ImageClassifier, Normalised
+from flashover.networks.normalised import Normalised
 from flashover.networks.outputs import in_parts
+from flashover.networks.weights import load_weights_file
 
 
 class Victim(ClassifierModule):
@@ -72,7 +72,7 @@ class Victim(ClassifierModule):
         if weights is not None:
             load_weights_file(network, weights)
         super().__init__(network if mean is None or std is None else Normalised(network, mean, std), mixed_precision)
-        self.untrained = weights is None and isinstance(network, ImageClassifier) and network.training
+        self.untrained = weights is None and getattr(network, "starts_untrained", False) and network.training
         self.optimizer, self.scheduler, self.label_smoothing = optimizer, scheduler, label_smoothing
         self.attack, self.trades, self.attack_warmup = attack, trades, attack_warmup
         self.robust_samples, self.robust_eps = robust_samples, robust_eps

@@ -1,109 +1,81 @@
-"""Pretrained classifiers by name, with their own normalisation moved inside."""
+"""Pretrained classifiers by name, which see their images as their own pipelines would give them."""
 
-from typing import Any, ClassVar
+import re
+from typing import Any, ClassVar, Literal
 
 import torch.nn.functional as F
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from flashover.errors import InputError, require
-from flashover.extras import import_extra
+from flashover.networks import hub_sources
 from flashover.networks.normalised import Normalise
 from flashover.networks.outputs import logits_in
 
 
+def _needs_no_download(name: str) -> bool:
+    library, _, model = name.partition("/")
+    if library in hub_sources.LIBRARIES:
+        return bool(re.fullmatch(r"[\w.-]+", model))
+    return hub_sources.cached_folder(name) is not None
+
+
 class HubModel(nn.Module):
-    """A torchvision, timm or Hugging Face image classifier that takes pixels in [0, 1].
+    """A torchvision, timm or Hugging Face image classifier that takes RGB pixels in [0, 1].
 
     Args:
         name: `torchvision/resnet50`, `timm/resnet18.a1_in1k`, or any other Hugging Face name.
         classes: Gives it a new last layer with this many outputs.
         pretrained: False starts from random weights.
-        size: Resizes the images to this many pixels a side, inside the network.
+        size: Resizes the images to this many pixels a side, inside the network; `any` takes them as they come. By
+            default, unless it has new layers, images of another size than its own are scaled and cropped as it expects.
         small_stem: For a ResNet on tiny images: a new 3×3 first convolution of stride 1, and no max-pool.
     """
 
     rebuilt_with: ClassVar[dict[str, Any]] = {"pretrained": False}
     """A checkpoint brings its own weights, so nothing need be downloaded to open one."""
 
+    safe_text: ClassVar[dict[str, Any]] = {"name": _needs_no_download}
+    """Which names a checkpoint may give."""
+
     def __init__(
         self,
         name: str,
         classes: int | None = None,
         pretrained: bool = True,
-        size: int | None = None,
+        size: int | Literal["any"] | None = None,
         small_stem: bool = False,
     ) -> None:
         super().__init__()
         self.name, self.classes, self.pretrained = name, classes, pretrained
         self.size, self.small_stem = size, small_stem
+        self._side = None if size == "any" else size
         library, _, model = name.partition("/")
         try:
-            load = {"timm": self._from_timm, "torchvision": self._from_torchvision}.get(library)
-            self.network, mean, std, self.class_names, side = load(model) if load else self._from_hugging_face()
+            if library in hub_sources.LIBRARIES:
+                found = hub_sources.LIBRARIES[library](model, classes, pretrained, self._side)
+            else:
+                found = hub_sources.from_hugging_face(name, classes, pretrained)
         except InputError:
             raise
         except (OSError, RuntimeError, ValueError, KeyError) as error:
             raise InputError(f"The model {name} could not be loaded: {str(error).splitlines()[0]}") from error
-        self.normalise = Normalise(mean, std)
-        self.input_shape = (3, side, side) if size is None and not small_stem else None
+        self.network, self.class_names, self._pipeline = found.network, found.class_names, found.pipeline
+        self.normalise = Normalise(self._pipeline.mean, self._pipeline.std)
+        self.input_shape = self._pipeline.shape if self._side is None and not small_stem else None
+        self.starts_untrained = classes is not None or small_stem or not pretrained
         if small_stem:
             require(hasattr(self.network, "conv1") and hasattr(self.network, "maxpool"), f"{name} has no ResNet stem.")
             self.network.conv1 = nn.Conv2d(3, self.network.conv1.out_channels, 3, 1, 1, bias=False)
             self.network.maxpool = nn.Identity()
 
+    def frame(self, image: Image) -> Tensor:
+        """A photo scaled and cropped by the model's own pipeline, as uint8 pixels."""
+        return self._pipeline.frame(image)
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.size is not None and x.shape[2:] != (self.size, self.size):
-            x = F.interpolate(x, self.size, mode="bicubic")
-        return logits_in(self.network(self.normalise(x)), len(x))
-
-    def _from_timm(self, model: str) -> Any:
-        import timm
-
-        options: dict[str, Any] = {} if self.classes is None else {"num_classes": self.classes}
-        require(timm.is_model(model), f"timm has no model named {model}.")
-        if self.size is not None and getattr(timm.get_pretrained_cfg(model), "fixed_input_size", False):
-            options["img_size"] = self.size
-        network = timm.create_model(model, self.pretrained, **options)
-        config = network.pretrained_cfg
-        imagenet = self.classes is None and config["num_classes"] == 1000
-        return network, config["mean"], config["std"], imagenet_names() if imagenet else [], config["input_size"][-1]
-
-    def _from_torchvision(self, model: str) -> Any:
-        from torchvision import models
-
-        weights = models.get_model_weights(model)["DEFAULT"]
-        # These two rescale their input, and have extra heads, only when they are given weights.
-        options = {"transform_input": True, "init_weights": False} if model in ("googlenet", "inception_v3") else {}
-        options |= {"aux_logits": False} if model == "googlenet" and not self.pretrained else {}
-        network = models.get_model(model, weights=weights if self.pretrained else None, **options)
-        if self.classes is not None:
-            name, head = last_linear(network)
-            network.set_submodule(name, nn.Linear(head.in_features, self.classes))
-        names = weights.meta["categories"] if self.classes is None else []
-        return network, weights.transforms().mean, weights.transforms().std, names, weights.transforms().crop_size[0]
-
-    def _from_hugging_face(self) -> Any:
-        transformers = import_extra("transformers", "hub")
-        options = {} if self.classes is None else {"num_labels": self.classes}
-        config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False, **options)
-        auto = transformers.AutoModelForImageClassification
-        if self.pretrained:
-            network = auto.from_pretrained(self.name, config=config, ignore_mismatched_sizes=bool(options))
-        else:
-            network = auto.from_config(config, trust_remote_code=False)
-        processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
-        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
-        names = [] if options else [config.id2label[n] for n in range(config.num_labels)]
-        return network, mean, std, names, getattr(config, "image_size", 224)
-
-
-def imagenet_names() -> list[str]:
-    from timm.data import ImageNetInfo
-
-    return list(ImageNetInfo().label_descriptions())
-
-
-def last_linear(network: nn.Module) -> tuple[str, nn.Linear]:
-    layers = [(name, module) for name, module in network.named_modules() if isinstance(module, nn.Linear)]
-    require(layers, f"{type(network).__name__} has no linear last layer.")
-    return layers[-1]
+        if self._side is not None and x.shape[2:] != (self._side, self._side):
+            x = F.interpolate(x, self._side, mode="bicubic")
+        elif self.size is None and self.classes is None and self.input_shape and x.shape[1:] != self.input_shape:
+            x = self._pipeline.frame_batch(x)
+        return logits_in(self.network(self._pipeline.in_channel_order(self.normalise(x))), len(x))

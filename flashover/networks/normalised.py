@@ -54,6 +54,7 @@ class ImageClassifier(nn.Module):
     """A stack of layers behind a normalisation, for images in [0, 1] of one shape."""
 
     layers: nn.Sequential
+    starts_untrained = True
 
     def __init__(self, input_shape: tuple[int, int, int], classes: int) -> None:
         super().__init__()

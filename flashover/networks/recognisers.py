@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from flashover.errors import InputError, require
 from flashover.extras import import_extra
 from flashover.networks.alphabet import Alphabet
+from flashover.networks.hub_sources import unloaded
 
 
 class Recogniser(nn.Module):
@@ -21,6 +22,8 @@ class Recogniser(nn.Module):
         blank: Which output is CTC's blank.
         sample_rate: The rate that the module expects.
     """
+
+    rebuildable = False  # no checkpoint holds one
 
     def __init__(self, network: nn.Module, symbols: Sequence[str], blank: int = 0, sample_rate: int = 16_000) -> None:
         super().__init__()
@@ -54,13 +57,17 @@ class HubRecogniser(Recogniser):
     def __init__(self, name: str = "facebook/wav2vec2-base-960h") -> None:
         transformers = import_extra("transformers", "speech")
         try:
-            model = transformers.AutoModelForCTC.from_pretrained(name, trust_remote_code=False)
+            model, loading = transformers.AutoModelForCTC.from_pretrained(
+                name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            )
             processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"The CTC model {name} could not be loaded: {str(error).splitlines()[0]}") from error
         require(
             model.main_input_name == "input_values", f"{name} reads spectrograms, which cannot be attacked by name."
         )
+        missing = unloaded(loading["missing_keys"])
+        require(not missing, f"{name} has no trained weights for {missing}. Name a model that was fine-tuned for CTC.")
         # Only training reads it, and most checkpoints leave it random, which would make every load another model.
         if getattr(model.base_model, "masked_spec_embed", None) is not None:
             model.base_model.masked_spec_embed.data.zero_()

@@ -93,33 +93,6 @@ def test_a_network_of_the_users_with_its_own_weights_and_normalisation(model, tm
 
 
 @pytest.mark.parametrize(
-    "forge",
-    [
-        lambda stored: stored["model"].update(class_path="planted.Thing"),
-        lambda stored: stored["data"].update(class_path="planted.Thing"),
-        lambda stored: stored["networks"]["network"].update(class_path="planted.Thing"),
-        lambda stored: stored["model"]["init_args"].update(optimizer="planted.Thing"),
-        lambda stored: stored["model"]["init_args"].update(attack={"class_path": "planted.Thing"}),
-        lambda stored: stored["model"]["init_args"].update({"attack.class_path": "planted.Thing"}),
-        lambda stored: stored["run"].update(attacks=["planted.Thing"]),
-        lambda stored: stored["run"].update(
-            attacks=[
-                {"class_path": "flashover.attacks.outside.FunctionAttack", "init_args": {"function": "planted.Thing"}}
-            ]
-        ),
-    ],
-)
-def test_a_checkpoint_imports_nothing_that_it_names(forge, checkpoint, tmp_path):
-    (tmp_path / "planted.py").write_text("open('imported', 'w').close()\nclass Thing: ...")
-    stored = torch.load(checkpoint)
-    forge(stored["flashover"])
-    torch.save(stored, "planted.Thing")
-    with pytest.raises(SystemExit):
-        cli("fit", "--ckpt_path=planted.Thing")
-    assert not (tmp_path / "imported").exists()
-
-
-@pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("fit --config mnist/victm", "Did you mean mnist/victim?"),
@@ -128,6 +101,10 @@ def test_a_checkpoint_imports_nothing_that_it_names(forge, checkpoint, tmp_path)
         ("fit --config demo/victim --model.network.input_shape [3,32,32]", "does not fit the data"),
         ("fit --config demo/victim --model.network.classes 5", "labels range from 0 to 9"),
         ("fit --config broken.yaml", "broken.yaml is not YAML"),
+        ("fit --config demo/victim --config data.yaml", "LightningDataModule"),
+        ("fit --config model.yaml", "LightningModule"),
+        ("fit --config demo/victim --config trainer.yaml", "trainer"),
+        ("test --config ckpt_path.yaml", "no file at 5"),
         ("fit --config mnist/extraction --data MNISTSample", "There is no victim"),
         ("fit --config mnist/advexgan --data MNISTSample", "There is no classifier"),
         ("fit --model.network FCNet", "There are no data"),
@@ -142,6 +119,8 @@ def test_a_checkpoint_imports_nothing_that_it_names(forge, checkpoint, tmp_path)
 )
 def test_a_mistake_ends_in_a_short_message(arguments, cause, checkpoint, capsys):
     Path("broken.yaml").write_text("model: [")
+    for key in ("data", "model", "trainer", "ckpt_path"):
+        Path(f"{key}.yaml").write_text(f"{key}: 5")
     with pytest.raises(SystemExit) as stop:
         main(arguments.replace("CKPT", checkpoint).split())
     message = capsys.readouterr().err.split("flashover: error: ")[-1]

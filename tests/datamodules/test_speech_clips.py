@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import soundfile
 import torch
 
 from flashover.datamodules import SpeechClips
@@ -58,3 +61,41 @@ def test_an_empty_folder_and_an_unquoted_comma_are_refused(tmp_path):
     (tmp_path / "m.csv").write_text("path,text\na.wav,Hello, you\n")
     with pytest.raises(InputError, match="more cells"):
         clips(tmp_path / "m.csv")
+
+
+def test_no_clip_vanishes_and_no_two_share_a_wav(tmp_path):
+    for name in ("a.wav", "a.aiff", "a~2.flac", "A.ogg"):
+        soundfile.write(tmp_path / name, clip(0.2).numpy(), 16_000)
+    (tmp_path / "b.m4a").write_bytes(b"from a phone")
+    found = {each["name"]: each["problem"] for each in clips(tmp_path)}
+    assert "convert .m4a" in found.pop("b.m4a")
+    assert list(found.values()) == [None] * 4
+    assert "a~2.flac" in found
+    assert len({Path(name).stem.casefold() for name in found}) == 4
+
+
+@pytest.mark.parametrize("scale", [1, 2**15])
+def test_a_float_wav_at_either_scale_is_the_same_clip(scale, tmp_path):
+    soundfile.write(tmp_path / "a.wav", scale * clip(0.2).numpy(), 16_000, "FLOAT")
+    assert torch.equal(clips(tmp_path)[0]["waveform"], clip(0.2))
+
+
+def test_a_float_wav_that_is_too_loud_is_turned_down_and_not_clipped(tmp_path):
+    full = clip(0.2) / clip(0.2).abs().max()
+    soundfile.write(tmp_path / "a.wav", 3 * full.numpy(), 16_000, "FLOAT")
+    assert torch.allclose(clips(tmp_path)[0]["waveform"], full)
+
+
+@pytest.mark.parametrize(
+    ("rows", "transcripts"),
+    [
+        ('a.wav\t"one\r\ntwo"\tGO\r\nb.wav\t"a\tb"\tGO', ["one\ntwo", "a\tb"]),
+        ('a.wav\t"one\tGO\nb.wav\ttwo"\tGO\n', ['"one', 'two"']),
+        ('a.wav\t"one" he said\tGO\nb.wav\tone\u2028two\tGO\n', ['"one" he said', "one\u2028two"]),
+    ],
+    ids=["spreadsheet", "stray quotation marks", "Common Voice"],
+)
+def test_quotation_marks_and_line_breaks_in_a_tsv(rows, transcripts, tmp_path):
+    (tmp_path / "m.tsv").write_bytes(f"path\ttext\tsay\n{rows}".encode())
+    found = clips(tmp_path / "m.tsv", target_column="say")
+    assert [(each["transcript"], each["target"]) for each in found] == [(text, "GO") for text in transcripts]

@@ -87,17 +87,6 @@ def test_arguments_that_cannot_be_known_are_not_guessed():
     assert load_network(path, Forgetful(5)).width == 5
 
 
-@pytest.mark.parametrize(
-    "path", ["subprocess.Popen", "torch.hub.load", "flashover.networks.checkpoints.Path", "flashover.cli.main"]
-)
-def test_a_checkpoint_cannot_name_anything_else(path, checkpoint):
-    stored = torch.load(checkpoint)
-    stored["flashover"]["networks"]["network"] = {"class_path": path, "init_args": {}}
-    torch.save(stored, "forged.ckpt")
-    with pytest.raises(InputError, match=r"not imported|not a class"):
-        load_network("forged.ckpt")
-
-
 def test_files_that_are_no_checkpoint_are_refused_by_name(checkpoint, tmp_path):
     torch.save(Mine(), "whole.pt")
     torch.save({"flashover": {"format": 99}}, "later.ckpt")

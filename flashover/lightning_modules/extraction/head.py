@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashover.networks.hub import last_linear
+from flashover.networks.heads import last_linear
 
 # As strong a pull toward zero as this many samples.
 _RIDGE = 300.0

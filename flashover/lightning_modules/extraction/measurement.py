@@ -18,7 +18,7 @@ from flashover.evaluation.tensors import split_tensors, stacked
 from flashover.lightning_modules.extraction import head
 from flashover.lightning_modules.extraction.black_box import BlackBox
 from flashover.metrics import Proportion
-from flashover.networks.hub import last_linear
+from flashover.networks.heads import last_linear
 from flashover.networks.outputs import in_parts
 
 

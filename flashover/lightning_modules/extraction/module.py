@@ -28,7 +28,8 @@ from flashover.lightning_modules.extraction.views import Views
 from flashover.lightning_modules.schedules import OneCycle, scheduled
 from flashover.models.isolation import isolated
 from flashover.networks import load_network
-from flashover.networks.hub import last_linear
+from flashover.networks.admission import is_local
+from flashover.networks.heads import last_linear
 from flashover.networks.outputs import in_parts
 
 
@@ -264,7 +265,7 @@ class Extraction(ClassifierModule):
         state = checkpoint["flashover"]["extraction"]
         self._inquiry = None
         self._stored = {"asked": state["asked"].cpu(), "answers": state["answers"].cpu(), "plan": state["plan"]}
-        if not self._victim:
+        if not self._victim and is_local(str(state["victim_checkpoint"])):
             self._victim_checkpoint = state["victim_checkpoint"]
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from flashover.digests import digest, row_digests
 from flashover.evaluation.batches import inputs_and_labels
+from flashover.images import image_files, read_image
 from flashover.models.checks import check_inputs
-from flashover.runs.images import image_files, read_image
 
 
 @dataclass

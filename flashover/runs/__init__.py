@@ -1,1 +1,0 @@
-"""What modules, callbacks and data modules all need to know about a running Trainer."""
