@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 
 import flashover.datamodules  # noqa: F401 - the parser finds imported classes by their short names
-from flashover.attacks import FGSM, PGD, Audit, BudgetAttack, GeneratorAttack, PreparedModel
+from flashover.attacks import FGSM, PGD, Audit, GeneratorAttack, PreparedModel
 from flashover.cli import parsing
 from flashover.cli.stored import stored_data
 from flashover.datamodules.own_data import OwnData
@@ -77,15 +78,14 @@ def _source(path: str, options: Any, device: torch.device) -> tuple[str, Source]
     stored = stored_part(read_tensors(path), path)
     if "generator" in stored["networks"]:
         require(stored["model"]["init_args"]["target"] is None, f"{path} holds a targeted generator.")
-        generator = GeneratorAttack(path, options.eps, tuple(options.trust))
-        return "generator", Source(generator.examples, options.eps, generator.identity())
+        attack = GeneratorAttack(path, options.eps, tuple(options.trust))
+        generator, first_class = attack.generator.to(device), torch.zeros(1, dtype=torch.long, device=device)
+        return "generator", Source(attack.examples, lambda x: generator(x, first_class), options.eps, attack.identity())
     # With no random start, an example does not depend on how the samples were shared out.
-    attack: BudgetAttack = (
-        PGD(options.eps, steps=20, random_start=False) if options.attack == "PGD" else FGSM(options.eps)
-    )
+    steps = PGD(options.eps, steps=20, random_start=False) if options.attack == "PGD" else FGSM(options.eps)
     model = PreparedModel(network := load_network(path, trust=options.trust).to(device))
-    identity = attack.identity() | {"source": path, "source_digest": network_digest(network)}
-    return f"{options.attack} on", Source(lambda x, labels: attack.perturb(model, x, labels, 0), options.eps, identity)
+    identity = steps.identity() | {"source": path, "source_digest": network_digest(network)}
+    return f"{options.attack} on", Source(partial(steps.perturb, model, seed=0), network, options.eps, identity)
 
 
 def _options(arguments: list[str]) -> Any:

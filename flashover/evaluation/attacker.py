@@ -72,6 +72,10 @@ class Attacker(ABC):
         """Whatever the model returns for one sample's inputs."""
         return self.network(inputs[None])
 
+    def all_outputs(self, inputs: Tensor) -> Any:
+        """The same for every network that has a say in an outcome."""
+        return self.output(inputs)
+
     def probe_shape(self, sample: Sample) -> tuple[int, ...]:
         return tuple(sample.inputs.shape)
 

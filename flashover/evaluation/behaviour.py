@@ -1,6 +1,6 @@
 """Knowing a model by what it does, since an edit to its code, or a defence round it, changes no weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,10 @@ def data_probes(attacker: Attacker, samples: Sequence[Sample]) -> list[Tensor]:
     return [*noise_probes(attacker, samples[0]), *real, *moved]
 
 
-def responses(attacker: Attacker, probes: Sequence[Tensor]) -> list[list[float]]:
-    """A few fixed random projections of the model's output for each probe."""
+def responses(attacker: Attacker, probes: Sequence[Tensor], output: Callable[[Tensor], Any]) -> list[list[float]]:
+    """A few fixed random projections of the `output` for each probe."""
     with isolated(attacker.network, attacker.device, 0), torch.no_grad(), checks.fitting(probes[0][None]):
-        outputs = [_numbers(attacker.output(probe.to(attacker.device, copy=True))) for probe in probes]
+        outputs = [_numbers(output(probe.to(attacker.device, copy=True))) for probe in probes]
     return [(flat @ np.random.RandomState(0).standard_normal((len(flat), _PROJECTIONS))).tolist() for flat in outputs]
 
 

@@ -129,7 +129,7 @@ class Evaluator:
         if self.ranks.rank == 0:
             if self._first is not None:
                 probes = behaviour.noise_probes(self.attacker, self._first)
-                responses = behaviour.responses(self.attacker, probes)
+                responses = behaviour.responses(self.attacker, probes, self.attacker.output)
                 found.settings["behaviour"] = {"probes": digest(*probes), "responses": responses}
             found.write(folder)
 

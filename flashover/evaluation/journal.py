@@ -9,6 +9,8 @@ from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
 
+from torch import Tensor
+
 from flashover.errors import InputError
 from flashover.evaluation import behaviour
 from flashover.evaluation.attacker import Attacker, Outcome, Sample
@@ -46,9 +48,12 @@ class Journal:
             with suppress(InputError, OSError):  # whatever cannot be read is only attacked again
                 self._take_up(folder)
 
+    def _responses(self, probes: list[Tensor]) -> list[list[float]]:
+        return behaviour.responses(self.attacker, probes, self.attacker.all_outputs)
+
     def _take_up(self, folder: Path) -> None:
         known = read_tensors(folder / _PROBES)
-        if not same_responses(known["responses"], behaviour.responses(self.attacker, known["probes"])):
+        if not same_responses(known["responses"], self._responses(known["probes"])):
             return
         paths, keys = set(folder.glob(f"*{_GROUP}")), set()
         for stored in map(read_tensors, paths):
@@ -68,8 +73,7 @@ class Journal:
     def add(self, samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:
         if not (self.folder / _PROBES).exists():
             probes = behaviour.data_probes(self.attacker, samples)
-            known = {"probes": probes, "responses": behaviour.responses(self.attacker, probes)}
-            save_tensors(known, self.folder / _PROBES)
+            save_tensors({"probes": probes, "responses": self._responses(probes)}, self.folder / _PROBES)
         keyed = {sample_key(s.index, s.digest): outcome for s, outcome in zip(samples, outcomes, strict=True)}
         # One text, since torch.save spends microseconds on every object.
         plain = json.dumps([(key, list(map(_fields, o.records)), o.notes, o.doubts) for key, o in keyed.items()])

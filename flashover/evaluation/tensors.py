@@ -1,7 +1,9 @@
 """Attacking a model whose samples are tensors of one shape: images, tables, series."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -40,7 +42,8 @@ class TensorAttacker(Attacker):
         std: Sequence[float] | None = None,
         on_passes: Callable[[int], object] | None = None,
     ) -> None:
-        settings = {"attack": attack.identity(), "target": target, "export_png": export_png, "mean": mean, "std": std}
+        options = {"target": target, "export_png": export_png, "mean": mean, "std": std}
+        settings = {"attack": attack.identity(), "attack_code": _code_digest(attack), **options}
         evidence = replace(attack.evidence, targeted=target is not None)
         super().__init__(network, device, evidence, settings, _goal_name(attack), attack.bounds)
         self.method, self.target, self.export_png = attack, target, export_png
@@ -114,6 +117,14 @@ def stacked(samples: Sequence[Sample], device: torch.device) -> tuple[Tensor, Te
 def _goal_name(attack: Attack) -> str:
     goal = attack.identity()["init_args"].get("goal") or ""
     return goal if isinstance(goal, str) else json.dumps(goal, default=str)
+
+
+def _code_digest(attack: Attack) -> str | None:
+    """Tells an edited attack of the user's from the one that was cut short. The release tells Flashover's own."""
+    code = getattr(attack, "function", type(attack))
+    with suppress(OSError, TypeError):  # typed at a prompt, or not written in Python
+        return None if getattr(code, "__module__", "").startswith("flashover.") else digest(inspect.getsource(code))
+    return None
 
 
 def _joined(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:

@@ -23,11 +23,13 @@ class Source:
 
     Attributes:
         make: From inputs and labels to examples.
+        output: What its network returns for some inputs.
         eps: The L∞ budget that they keep to.
         identity: Plain data that tells this source from any other.
     """
 
     make: Callable[[Tensor, Tensor], Tensor]
+    output: Callable[[Tensor], Any]
     eps: float
     identity: dict[str, Any]
     _latest: dict[str, Tensor] = field(default_factory=dict)
@@ -45,6 +47,9 @@ class TransferAttacker(TensorAttacker):
     def __init__(self, source: Source, network: nn.Module, device: torch.device) -> None:
         super().__init__(FGSM(source.eps), network, device)  # only its referee is used
         self.source, self.settings = source, {"attack": source.identity}
+
+    def all_outputs(self, inputs: Tensor) -> Any:
+        return self.output(inputs), self.source.output(inputs[None])
 
     def result(self, inputs: Tensor, labels: Tensor | None, targets: Tensor | None, indices: Tensor) -> AttackResult:
         assert labels is not None

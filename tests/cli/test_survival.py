@@ -186,6 +186,18 @@ def test_sigterm_ends_two_ranks_of_which_one_has_finished(busy_rank, to_all):
     assert any(Path().rglob("*.v3.pt"))
 
 
+@pytest.mark.slow
+def test_sigterm_ends_a_fit_on_two_ranks():
+    two = "--trainer.strategy=ddp", "--trainer.devices=2", "--trainer.max_epochs=1000"
+    process = start("fit", "--config=demo/victim", *QUIET, *two)
+    wait_for(".", "last.ckpt", process)
+    for rank in [process, *psutil.Process(process.pid).children()]:
+        rank.send_signal(signal.SIGTERM)
+    output, _ = process.communicate(timeout=60)
+    assert process.returncode == 143, output
+    assert torch.load(only(".", "last.ckpt"))["global_step"] > 0
+
+
 @pytest.fixture
 def slurm(monkeypatch, checkpoint):
     """A job in whose root an earlier one has left a checkpoint with other weights."""

@@ -1,5 +1,7 @@
 """An evaluation that was cut short goes on from its own work, and from no other's."""
 
+import importlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,23 @@ def test_exported_files_are_kept_and_made_again_if_lost(evaluate):
     files = {record.extra["file"] for record in found.records} - {""}
     assert attacked == 29
     assert files == {f"png/{path.name}" for path in found.folder.rglob("*.png")} != set()
+
+
+def test_an_edited_attack_starts_again(problem, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    model, inputs, labels, eps = problem
+    for sign, broken in (("-", False), ("+ 1 *", True)):
+        Path("mine.py").write_text(
+            "from flashover.attacks import FGSM\n"
+            "class Mine(FGSM):\n"
+            "    def search(self, search):\n"
+            f"        return super().search(search) if 0 {sign} 1 > 0 else None\n"
+        )
+        monkeypatch.delitem(sys.modules, "mine", raising=False)
+        attacker = TensorAttacker(importlib.import_module("mine").Mine(eps), model, CPU)
+        evaluator = Evaluator(attacker, [], root=Path())
+        evaluator.add((inputs, labels))
+        assert any(record.broken for record in evaluator.conclude().records) == broken
 
 
 def test_a_damaged_journal_only_costs_its_work(evaluate):

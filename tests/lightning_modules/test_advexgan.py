@@ -1,3 +1,7 @@
+import json
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 from lightning.pytorch import Callback, seed_everything
@@ -7,6 +11,8 @@ from flashover.callbacks import LastCheckpoint
 from flashover.cli import main
 from flashover.datamodules import MNISTSample
 from flashover.errors import InputError
+from flashover.evaluation.evaluator import Evaluator
+from flashover.evaluation.tensors import TensorAttacker
 from flashover.lightning_modules import AdvExGAN
 from flashover.networks import ConditionalGenerator, FlatGenerator, LeNet, ResNet8, load_network
 from tests.support import QUIET, board, finish, rows, same_weights, start, trainer, weights
@@ -165,3 +171,38 @@ def test_the_transfer_matrix(generator, collapsed, checkpoint, model, digits, ca
     assert (cells["generator dead"]["accuracy"], cells["generator dead"]["against_fgsm"]) == ("", "collapsed")
     assert cells["PGD on self"]["against_fgsm"] == "stronger"
     assert "% (+)" in capsys.readouterr().out
+    main(["report", "transfer"])
+    (summary,) = json.loads(Path("transfer/report.json").read_text())["models"]
+    assert summary["worst_cases"][0]["robust_accuracy"]["value"] <= float(cells["Audit"]["accuracy"])
+    assert [attack["name"] for attack in summary["attacks"] if attack["doubts"]] == ["generator_dead"]
+
+
+def small_transfer(checkpoint, *more):
+    return [
+        "transfer",
+        "--sources",
+        checkpoint,
+        "--targets",
+        checkpoint,
+        "--eps=0.3",
+        "--attack=FGSM",
+        "--device=cpu",
+        *more,
+    ]
+
+
+def test_a_transfer_that_was_cut_short_goes_on(checkpoint, monkeypatch):
+    with mock.patch.object(Evaluator, "conclude", side_effect=OSError), pytest.raises(SystemExit):
+        main(small_transfer(checkpoint, "--max_samples=5"))
+    monkeypatch.setattr(TensorAttacker, "attack", lambda *_: pytest.fail("a sample was attacked again"))
+    main(small_transfer(checkpoint, "--max_samples=5"))
+    assert [row["samples"] for row in rows("transfer/transfer.csv")] == ["5"] * 5
+    assert not Path("unfinished").exists()
+
+
+@pytest.mark.slow
+def test_a_transfer_on_two_devices_is_that_on_one(checkpoint):
+    finish(start(*small_transfer(checkpoint, "--max_samples=21", "--devices=2", "--out=two")))
+    main(small_transfer(checkpoint, "--max_samples=21", "--out=one"))
+    assert rows("two/transfer.csv") == rows("one/transfer.csv")
+    assert json.loads(next(Path("two").rglob("attack.json")).read_text())["settings"]["devices"] == "2 × cpu"
