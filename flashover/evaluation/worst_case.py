@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
+from itertools import combinations, product
 from typing import NamedTuple
 
 from flashover.errors import require
@@ -59,7 +59,7 @@ def worst_cases(found: Evaluation, eps: Mapping[str, float] | None = None) -> li
         if size is not None and attack.evidence.speaks_for(size):
             known = any((b.norm, b.goal) == (norm, goal) and same_budget(b.eps, size) for b in budgets)
             budgets += [] if known else [Budget(norm, size, goal)]
-    return [_worst_case(found.attacks, budget) for budget in budgets]
+    return [_worst_case(found.attacks, budget) for budget in sorted(budgets)]
 
 
 def unsearched(cases: Sequence[WorstCase], eps: Mapping[str, float] | None) -> list[Budget]:
@@ -98,7 +98,7 @@ def _standing(attack: AttackRecords, eps: float) -> dict[SampleKey, bool]:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Two models on the same samples. Only the samples on which they differ tell them apart."""
+    """Two models on the same samples and kinds of attack. Only the samples on which they differ tell them apart."""
 
     first: str
     second: str
@@ -106,6 +106,7 @@ class Comparison:
     samples: int
     only_first: int
     only_second: int
+    attacks: tuple[str, ...] = ()
 
     @property
     def difference(self) -> float:
@@ -120,10 +121,18 @@ class Comparison:
         return min(1.0, 2 * tail / 2**differing)
 
 
-def comparisons(cases: Mapping[str, Sequence[WorstCase]]) -> Iterator[Comparison]:
-    """From each model's worst cases, by its title. A failed attack must not win a comparison, so takes no part."""
-    reliable = [(title, case) for title, own in cases.items() for case in own if case.reliable]
-    for (first, a), (second, b) in combinations(reliable, 2):
-        if a.budget == b.budget and (paired := a.standing.keys() & b.standing.keys()):
-            leads = Counter(a.standing[key] - b.standing[key] for key in paired)
-            yield Comparison(first, second, a.budget, len(paired), leads[1], leads[-1])
+def comparisons(found: Sequence[Evaluation], eps: Mapping[str, float] | None = None) -> Iterator[Comparison]:
+    """Only attacks that both models met take part, and no failed one, or the less tested model would win."""
+    for pair in combinations(found, 2):
+        shared = set(map(_method, pair[0].attacks)) & set(map(_method, pair[1].attacks))
+        first, second = (replace(own, attacks=[a for a in own.attacks if _method(a) in shared]) for own in pair)
+        for a, b in product(worst_cases(first, eps), worst_cases(second, eps)):
+            if a.budget == b.budget and a.reliable and b.reliable and (paired := a.standing.keys() & b.standing.keys()):
+                leads = Counter(a.standing[key] - b.standing[key] for key in paired)
+                names = tuple(sorted({name for name, norm, _ in shared if norm == a.budget.norm}))
+                yield Comparison(first.title, second.title, a.budget, len(paired), leads[1], leads[-1], names)
+
+
+def _method(attack: AttackRecords) -> tuple[str, str, float | None]:
+    path = attack.settings.get("attack", {}).get("class_path", attack.name)
+    return path.rpartition(".")[2], attack.evidence.norm, attack.evidence.eps

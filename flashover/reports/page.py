@@ -46,7 +46,7 @@ class Report:
         self.unsearched = {
             found.title: unsearched(self.worst_cases[found.title], budgets) for found in self.evaluations
         }
-        self.comparisons = list(comparisons(self.worst_cases))
+        self.comparisons = list(comparisons(self.evaluations, budgets))
 
     def summary(self) -> dict[str, Any]:
         models = [

@@ -55,9 +55,9 @@ def class_rows(attacks: Sequence[AttackRecords]) -> list[list[str]]:
 
 
 def comparison_rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
-    rows = [["A", "B", "budget", "samples", "only A holds", "only B holds", "A − B, points", "p (McNemar)"]]
+    rows = [["A", "B", "budget", "attacks", "samples", "only A holds", "only B holds", "A − B, points", "p (McNemar)"]]
     for c in comparisons:
-        counts = map(str, (c.budget, c.samples, c.only_first, c.only_second))
+        counts = map(str, (c.budget, ", ".join(c.attacks), c.samples, c.only_first, c.only_second))
         rows.append([c.first, c.second, *counts, f"{100 * c.difference:+.1f}", f"{c.p_value:.2g}"])
     return rows
 

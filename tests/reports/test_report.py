@@ -143,8 +143,10 @@ def test_the_threshold_sets_the_exit_status():
 def test_two_models_are_compared_on_paired_samples():
     write("one", "pgd", [HELD] * 8 + [0.1] * 4, eps=0.1)
     write("two", "pgd", [0.1] * 7 + [HELD] * 2 + [0.1], eps=0.1, weights="b")
+    write("one", "audit", [0.1] * 12, eps=0.1)  # which the other has not met
     (found,) = report("one", "two")["comparisons"]
     assert (found["samples"], found["only_first"], found["only_second"]) == (10, 7, 1)
+    assert found["attacks"] == ["pgd"]
     assert found["p_value"] == pytest.approx(binomtest(1, 8).pvalue)
     assert Comparison("", "", ("l2", 1), 10_000, 1500, 1400).p_value == pytest.approx(binomtest(1400, 2900).pvalue)
 
