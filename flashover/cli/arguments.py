@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from flashover.cli import parsing
 from flashover.cli.recipes import config_file
@@ -18,7 +21,9 @@ def expanded(command: str, arguments: list[str]) -> tuple[list[str], set[str]]:
     for option, value in parsing.options(arguments):
         if option in ("-c", "--config") and value:
             value = value if value.startswith("{") else str(config_file(value))
-            option, settings = "--config", [*settings, *_flattened("", parsing.read_config(value))]
+            settings += _flattened("", config := parsing.read_config(value))
+            if not value.startswith("{") and not Path(value).read_bytes().isascii():
+                value = yaml.safe_dump(config, sort_keys=False)  # the parser would read it in the system's encoding
         else:
             settings += _flattened(option.lstrip("-"), value)
         given.append(option if value is None else f"{option}={parsing.spelled_out(option, value)}")

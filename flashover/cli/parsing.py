@@ -85,6 +85,6 @@ def _instantiate(class_type: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 jsonargparse.set_loader("flashover", _load, exceptions=(yaml.YAMLError,))
-jsonargparse.set_dumper("flashover", lambda data: yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
+jsonargparse.set_dumper("flashover", lambda data: yaml.safe_dump(data, sort_keys=False))
 jsonargparse.set_parsing_settings(subclasses_enabled=[Settings])
 jsonargparse.add_instantiator(_instantiate, nn.Module)
