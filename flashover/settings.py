@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from flashover.errors import require
 
@@ -14,8 +14,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value, choices = getattr(self, setting.name), getattr(setting.type, "__args__", ())
-            if choices and isinstance(choices[0], str):
+            value, kinds = getattr(self, setting.name), (setting.type, *get_args(setting.type))
+            choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+            if choices and not isinstance(value, Settings):
                 require(value in choices, f"{setting.name} must be one of {', '.join(choices)}, not {value!r}.")
             if setting.name in self.positive and value is not None:
                 require(0 < value < math.inf, f"{setting.name} must be above zero, not {value}.")

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,11 @@ from lightning.pytorch import seed_everything
 
 from flashover.callbacks import LastCheckpoint
 from flashover.datamodules import MNISTSample
+from flashover.engine import graphs
 from flashover.lightning_modules import Victim
 from flashover.networks import LeNet, load_network
-from tests.support import trainer
+from tests import pretend_cuda
+from tests.support import needs_cuda, trainer
 
 
 def pytest_collection_modifyitems(items):
@@ -38,6 +41,37 @@ def zoo():
 def _scratch_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+class GPU:
+    """A pretend or a real card: `.cuda()` moves to it, and `trainer(**gpu.trainer_options())` runs on it."""
+
+    def __init__(self, real, log):
+        self.real, self.log, self.replays = real, log, 0
+
+    def trainer_options(self):
+        return {"accelerator": "cuda", "devices": 1} if self.real else pretend_cuda.trainer_options()
+
+    @property
+    def failed_captures(self):
+        return self.log.text.count("cannot be captured")
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=needs_cuda)])
+def gpu(request, monkeypatch, caplog):
+    """Name it after the fixtures that build things on the host."""
+    card = GPU(request.param == "real", caplog)
+    graphs._capture_stream.cache_clear()
+    with nullcontext() if card.real else pretend_cuda.pretending(), caplog.at_level("DEBUG", "flashover"):
+        replay = torch.cuda.CUDAGraph.replay
+
+        def counted(graph):
+            card.replays += 1
+            replay(graph)
+
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+        yield card
+    graphs._capture_stream.cache_clear()
 
 
 @pytest.fixture(scope="session")

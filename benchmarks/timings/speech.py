@@ -13,7 +13,7 @@ from benchmarks import harness
 from benchmarks.timings.bench import Bench, shown, steady
 from flashover.attacks import SpeechAttack
 from flashover.attacks.speech.prepared import PreparedRecogniser
-from flashover.attacks.speech.referee import decibels, sixteen_bit
+from flashover.attacks.speech.result import decibels, sixteen_bit
 from flashover.callbacks import SpeechAttackCallback
 from flashover.datamodules import SpeechClips
 from flashover.lightning_modules import SpeechVictim

@@ -8,10 +8,24 @@ import torch
 from torch import Tensor
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.searches.ascent import RowLoss, cross_entropy, rival_margin, start_at_random
-from flashover.engine.rows import Rows, choose
+from flashover.attacks.searches.ascent import goal_loss, rival_margin, start_at_random
+from flashover.engine.policies import RowLoss
+from flashover.engine.rows import Trajectories, choose
 from flashover.engine.search import Search
-from flashover.threats import norms
+
+
+class _Ascents(Trajectories):
+    previous: Tensor
+    step_size: Tensor
+    loss: Tensor
+    highest_loss: Tensor
+    highest_x: Tensor
+    highest_direction: Tensor
+    rises: Tensor
+    """How often the loss has risen since the last checkpoint."""
+    halved: Tensor
+    checked_loss: Tensor
+    """Whether the last checkpoint halved the step, and the highest loss then."""
 
 
 @dataclass(frozen=True)
@@ -33,44 +47,45 @@ class APGD(BudgetAttack):
     positive = ("steps", "rivals", "restarts")
 
     def search(self, search: Search) -> None:
-        loss = {"ce": cross_entropy, "margin": rival_margin, "dlr": _ratio}[self.loss](search)
+        loss = {"ce": goal_loss, "margin": rival_margin, "dlr": _ratio}[self.loss](search)
         for restart in range(self.restarts):
             if self.loss == "ce":
-                self._climb(search, search.rows(stream=restart), loss)
+                self._ascend(search, search.rows(stream=restart), loss)
                 continue
             rows = search.rivals(self.rivals, stream=restart)
             # The likeliest rival breaks most of the samples that can be broken, which spares the others' runs.
             for turn in (rows[rows.rank == 0], rows[rows.rank > 0]):
-                self._climb(search, turn[~search.solved[turn.slot]], loss)
+                self._ascend(search, search.unsolved(turn), loss)
 
-    def _climb(self, search: Search, rows: Rows, loss: RowLoss) -> None:
+    def _ascend(self, search: Search, start: Trajectories, loss: RowLoss) -> None:
+        """The constants here and in the checkpoints are the paper's."""
         space = search.space
-        periods = _checkpoint_periods(self.steps).to(rows.clean.device)
+        periods = _checkpoint_periods(self.steps).to(start.clean.device)
 
-        def step(r: Rows) -> None:
-            value, gradient = search.gradient(r, r.x, lambda logits: loss(logits, r))
-            r.rises, r.value = r.rises + (value > r.value), value
-            higher = value > r.peak
-            r.peak = torch.maximum(r.peak, value)
-            direction = norms.steepest(gradient, space.norm)
-            r.peak_x, r.peak_direction = choose(higher, r.x, r.peak_x), choose(higher, direction, r.peak_direction)
+        def step(r: _Ascents) -> None:
+            value, gradient = search.gradient(r, r.x, lambda scores: loss(scores, r))
+            r.rises, r.loss = r.rises + (value > r.loss), value
+            higher, r.highest_loss = value > r.highest_loss, torch.maximum(r.highest_loss, value)
+            direction = space.norm.steepest(gradient)
+            r.highest_x = choose(higher, r.x, r.highest_x)
+            r.highest_direction = choose(higher, direction, r.highest_direction)
 
             period = periods[r.age]
             due = period > 0
-            halve = due & ((r.rises <= 0.75 * period) | (~r.halved & (r.peak <= r.checked_peak)))
-            r.halved, r.checked_peak = torch.where(due, halve, r.halved), torch.where(due, r.peak, r.checked_peak)
-            r.rises, r.stride = r.rises * ~due, torch.where(halve, r.stride / 2, r.stride)
-            x, direction = choose(halve, r.peak_x, r.x), choose(halve, r.peak_direction, direction)
+            halve = due & ((r.rises <= 0.75 * period) | (~r.halved & (r.highest_loss <= r.checked_loss)))
+            r.halved, r.checked_loss = torch.where(due, halve, r.halved), r.highest_loss.where(due, r.checked_loss)
+            r.rises, r.step_size = r.rises * ~due, torch.where(halve, r.step_size / 2, r.step_size)
+            x, direction = choose(halve, r.highest_x, r.x), choose(halve, r.highest_direction, direction)
 
-            ahead = space.project(x.addcmul(r.stride, direction), r.clean)
+            ahead = space.project(x.addcmul(r.step_size, direction), r.clean)
             r.x = space.project(ahead.lerp_(r.previous.lerp(x, 2), 0.25 * (r.age > 0).to(x.dtype)), r.clean)
             r.previous = x
 
-        rows = start_at_random(search, rows)
-        rows.previous, rows.peak_x, rows.peak_direction = rows.x, rows.x, torch.zeros_like(rows.x)
-        rows.value = rows.peak = rows.checked_peak = rows.full(-torch.inf)
-        rows.rises, rows.stride, rows.halved = rows.full(0), rows.full(2 * self.eps), rows.full(1).bool()
-        search.run(step, rows, self.steps)
+        rows = _Ascents.of(start_at_random(search, start))
+        rows.previous, rows.highest_x, rows.highest_direction = rows.x, rows.x, torch.zeros_like(rows.x)
+        rows.loss = rows.highest_loss = rows.checked_loss = rows.full(-torch.inf)
+        rows.rises, rows.step_size, rows.halved = rows.full(0), rows.full(2 * self.eps), rows.full(1).bool()
+        search.try_last(search.replay(step, rows, self.steps))
 
 
 def _checkpoint_periods(steps: int) -> Tensor:
@@ -86,7 +101,7 @@ def _checkpoint_periods(steps: int) -> Tensor:
 def _ratio(search: Search) -> RowLoss:
     margin = rival_margin(search)
 
-    def ratio(logits: Tensor, rows: Rows) -> Tensor:
+    def ratio(logits: Tensor, rows: Trajectories) -> Tensor:
         if logits.shape[1] < 4:
             return margin(logits, rows)  # the ratio needs a third and a fourth class
         top = logits.topk(4).values

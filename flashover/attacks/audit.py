@@ -1,113 +1,141 @@
 """The strongest check within a budget, with nothing to tune."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.searches.annealing import cosine
-from flashover.attacks.searches.ascent import RowLoss, ascend, cross_entropy, rival_margin, start_at_random
+from flashover.attacks.searches.annealing import Annealing
+from flashover.attacks.searches.ascent import Ascents, ascend, goal_loss, goal_margin, rival_margin, start_at_random
 from flashover.attacks.searches.squares import square_search
+from flashover.engine.policies import RowLoss
 from flashover.engine.ranking import lowest_of_each, rank_within
-from flashover.engine.rows import Rows
+from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
-from flashover.threats import norms
 
-_MOST_RESTARTS = 16
-_SQUARE_STAGES = (60, 240, 1000, 3700)
+
+class Ascent(NamedTuple):
+    """PGD whose step falls from `first_step` budgets to a fiftieth of that."""
+
+    steps: int
+    first_step: float = 1.0
+    momentum: float = 0.0
+
+
+@dataclass(frozen=True)
+class AuditSchedule:
+    """A sample's gap is the margin that its best example still lacks. Shares are of the clean input's gap."""
+
+    # Most samples that can be broken fall to a few steps on the cross-entropy, from the input or a random start.
+    opening: tuple[Ascent, Ascent] = Ascent(10), Ascent(20, first_step=2)
+    # The rest mostly need another class. Each round keeps the rivals that came closest.
+    rivals: int = 9
+    rival_rounds: tuple[tuple[Ascent, int], ...] = (Ascent(8), 3), (Ascent(15), 2)
+    # Restarts go to samples that have closed half of their gap, and vary so that no one setting's flaw is shared.
+    restart_below: float = 0.5
+    restarts: tuple[Ascent, ...] = tuple(
+        Ascent(50 if n < 6 else 100, 1, (0, 0.3, 0.3, 0.6)[n // 2 % 4]) for n in range(16)
+    )
+    # They go on while the gap is within a few times their disagreement, or a share; both fall with each restart.
+    disagreements: float = 8
+    restart_floor: float = 0.2
+    # Near misses get small steps in full precision.
+    polish_below: float = 0.05
+    polish: Ascent = Ascent(60, first_step=0.3, momentum=0.3)
+    # Square, in stages of ever smaller squares, goes on while it gains fast enough to close the gap: at its own pace,
+    # or at three times that once it has overtaken the gradients. A flat start may be a plateau, and gets two stages.
+    square_stages: tuple[tuple[int, float], ...] = (60, 0.3), (240, 0.1), (1000, 0.3 / 9), (3700, 0.3 / 27)
+    overtaking_pace: float = 3
+    flat_above: float = 0.9
+    # Gradients can lead most of the way and then mislead, so near misses get small squares from their best point.
+    square_polish: tuple[tuple[int, float], ...] = (300, 0.15), (1500, 0.05)
+    polishing_square: float = 0.02
+
+
+_SCHEDULE = AuditSchedule()
 
 
 @dataclass(frozen=True)
 class Audit(BudgetAttack):
     """The worst case for each sample over a cascade of searches.
 
-    A sample's gap is the margin that its best example still lacks. Broken samples leave at once, and each later
-    search goes only to the samples whose gap it could plausibly close, judging by what earlier ones gained.
+    Broken samples leave at once. Each later search goes only to the samples that it could plausibly break, judging by
+    what earlier ones gained.
     """
 
     def search(self, search: Search) -> None:
-        clean_gap = search.clean_gap
-        self._climb(search, search.rows(), cross_entropy(search), 10)
-        self._climb(search, start_at_random(search, search.rows(stream=1)), cross_entropy(search), 20, first=2)
-        leading_rivals = self._race_rivals(search)
-        self._restart(search, leading_rivals, clean_gap)
-        self._polish(search, clean_gap)
+        clean_gap, (from_input, from_noise) = search.clean_gap, _SCHEDULE.opening
+        self._ascend(search, search.rows(), goal_loss(search), from_input)
+        self._ascend(search, start_at_random(search, search.rows(stream=1)), goal_loss(search), from_noise)
+        self._restart(search, self._leading_rivals(search), clean_gap)
+        near = search.rows(_gap(search) < _SCHEDULE.polish_below * clean_gap + 2 * search.margin_error)
+        near.x = search.best[near.slot]
+        self._ascend(search, near, goal_margin(search), _SCHEDULE.polish, exact=True)
         before = search.solved
         self._search_without_gradients(search, clean_gap)
         if (search.solved & ~before).any():
             search.note("Gradient-free search broke samples that gradients could not; those are counted as broken.")
 
-    def _climb(
-        self,
-        search: Search,
-        rows: Rows,
-        loss: RowLoss,
-        steps: int,
-        first: float = 1,
-        momentum: float = 0,
-        exact: bool = False,
-    ) -> Rows:
-        rows = rows[~search.solved[rows.slot]]
-        rows.score = rows.full(torch.inf)
+    def _ascend(self, search: Search, rows: Trajectories, loss: RowLoss, plan: Ascent, exact: bool = False) -> Ascents:
+        rows, sizes = search.unsolved(rows), Annealing(plan.steps, plan.first_step, plan.first_step / 50)
+        rows.cost = rows.full(torch.inf)
+        return ascend(
+            search,
+            rows,
+            loss,
+            plan.steps,
+            lambda age: self.eps * sizes.cosine(age),
+            momentum=plan.momentum,
+            exact=exact,
+        )
 
-        def step_size(age: Tensor) -> Tensor:
-            return self.eps * cosine(age, steps, first, first / 50)
+    def _leading_rivals(self, search: Search) -> Ascents:
+        rows = Ascents.of(start_at_random(search, search.rivals(_SCHEDULE.rivals, stream=2)))
+        for plan, kept in _SCHEDULE.rival_rounds:
+            rows = self._ascend(search, rows, rival_margin(search), plan)
+            rows = rows[rank_within(rows.slot, -rows.highest_loss) < kept]
+        return rows
 
-        return ascend(search, rows, loss, steps, step_size, momentum=momentum, exact=exact)
-
-    def _race_rivals(self, search: Search) -> Rows:
-        """A short climb toward each likely class, and a longer one for the two that came closest."""
-        rows = self._climb(search, start_at_random(search, search.rivals(9, stream=2)), rival_margin(search), 8)
-        rows = self._climb(search, rows[rank_within(rows.slot, -rows.peak) < 3], rival_margin(search), 15)
-        return rows[rank_within(rows.slot, -rows.peak) < 2]
-
-    def _restart(self, search: Search, rivals: Rows, clean_gap: Tensor) -> None:
-        """Restarts a sample for as long as its restarts disagree by enough to hide a success."""
+    def _restart(self, search: Search, rivals: Ascents, clean_gap: Tensor) -> None:
+        """On the cross-entropy and toward a leading rival in turn, while they disagree by enough to hide a success."""
         worst = torch.zeros_like(clean_gap)
-        hopeful = _gap(search) < 0.5 * clean_gap + search.blur
-        for restart in range(_MOST_RESTARTS):
-            rows, loss = search.rows(hopeful, stream=10 + restart), cross_entropy(search)
-            if restart % 2:
-                aimed = rivals[(rank_within(rivals.slot, -rivals.peak) <= (restart % 4 == 3)) & hopeful[rivals.slot]]
-                aimed = aimed[lowest_of_each(aimed.slot, aimed.peak)]
-                rows, loss = search.rows(aimed.slot, stream=10 + restart), rival_margin(search)
-                rows.rival = aimed.rival
-            steps, momentum = (50, 100)[restart >= 6], (0, 0.3, 0.3, 0.6)[restart // 2 % 4]
-            rows = self._climb(search, start_at_random(search, rows), loss, steps, momentum=momentum)
-            if restart % 2 == 0:
-                worst[rows.slot] = torch.maximum(worst[rows.slot], rows.score[:, 0])
-            else:
-                disagreement = worst - _gap(search)
-                floor = 0.2 * clean_gap / restart**2
-                hopeful &= _gap(search) < torch.maximum(8 / (restart + 3) * disagreement, floor)
-
-    def _polish(self, search: Search, clean_gap: Tensor) -> None:
-        """Small steps in full precision from the best point of each sample that is all but broken."""
-        rows = search.rows(_gap(search) < 0.05 * clean_gap + 2 * search.blur)
-        rows.x = search.best[rows.slot]
-        self._climb(search, rows, lambda logits, r: search.goal.margin(logits, r.anchor), 60, 0.3, 0.3, exact=True)
+        hopeful = _gap(search) < _SCHEDULE.restart_below * clean_gap + search.margin_error
+        for number, plan in enumerate(_SCHEDULE.restarts):
+            if number % 2 == 0:
+                rows = start_at_random(search, search.rows(hopeful, stream=10 + number))
+                rows = self._ascend(search, rows, goal_loss(search), plan)
+                worst[rows.slot] = torch.maximum(worst[rows.slot], rows.cost[:, 0])
+                continue
+            aimed = rivals[(rank_within(rivals.slot, -rivals.highest_loss) <= (number % 4 == 3)) & hopeful[rivals.slot]]
+            aimed = aimed[lowest_of_each(aimed.slot, aimed.highest_loss)]
+            rows = start_at_random(search, search.rows(aimed.slot, stream=10 + number))
+            rows.rival = aimed.rival
+            self._ascend(search, rows, rival_margin(search), plan)
+            by_disagreement = _SCHEDULE.disagreements / (number + 3) * (worst - _gap(search))
+            hopeful &= _gap(search) < by_disagreement.maximum(_SCHEDULE.restart_floor * clean_gap / number**2)
+            if not (hopeful & ~search.solved).any():
+                return
 
     def _search_without_gradients(self, search: Search, clean_gap: Tensor) -> None:
-        """A little for every sample, and more while it gains fast enough to close the gap."""
         by_gradients = _gap(search).clone()
-        rows, before = search.rows(stream=3), clean_gap
-        for stage, steps in enumerate(_SQUARE_STAGES):
-            rows = square_search(search, rows, steps, 0.3 / 3**stage, resume=stage > 0)
-            gap, gain = rows.score[:, 0], before[rows.slot] - rows.score[:, 0]
-            # A flat response may be a plateau, so no progress at all is no reason to stop.
-            overtaken = gap <= by_gradients[rows.slot]
-            flat = overtaken & (gap > 0.9 * clean_gap[rows.slot]) & (stage < 2)
-            going_on = flat | (gap < torch.where(overtaken, 3.0, 1.0) * gain)
-            before = before.index_put((rows.slot,), gap)
-            rows = rows[going_on & ~search.solved[rows.slot]]
-        # Gradients can lead most of the way and then mislead.
-        for steps, share in ((300, 0.15), (1500, 0.05)):
+        rows, pattern, before = search.rows(stream=3), None, clean_gap
+        for stage, (steps, first_share) in enumerate(_SCHEDULE.square_stages):
+            ended = square_search(search, rows, steps, first_share, shaped_like=pattern)
+            gap, gain = ended.cost[:, 0], before[ended.slot] - ended.cost[:, 0]
+            overtaken = gap <= by_gradients[ended.slot]
+            flat = overtaken & (gap > _SCHEDULE.flat_above * clean_gap[ended.slot]) & (stage < 2)
+            before = before.index_put((ended.slot,), gap)
+            rows = ended = search.unsolved(
+                ended[flat | (gap < torch.where(overtaken, _SCHEDULE.overtaking_pace, 1) * gain)]
+            )
+            pattern = ended.pattern
+        for steps, share in _SCHEDULE.square_polish:
             rows = search.rows(~search.solved & (_gap(search) < share * clean_gap), stream=steps)
-            delta = search.best[rows.slot] - rows.clean
-            rows.pattern = (delta / self.eps).clamp(-1, 1) if self.norm == "linf" else norms.unit(delta, "l2")
-            square_search(search, rows, steps, 0.02, resume=True)
+            pattern = (search.best[rows.slot] - rows.clean) / self.eps
+            square_search(search, rows, steps, _SCHEDULE.polishing_square, shaped_like=pattern)
 
 
 def _gap(search: Search) -> Tensor:
-    return search.score[:, 0]
+    return search.cost[:, 0]

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -13,16 +13,17 @@ from flashover import randomness
 from flashover.attacks.result import AttackResult
 from flashover.attacks.searches.gradient_free import rescue_blind
 from flashover.attacks.trial import Trial
-from flashover.engine.rows import Rows
+from flashover.engine.policies import HighestLoss, RowLoss
+from flashover.engine.rows import Samples
 from flashover.engine.search import Search
 from flashover.errors import require
-from flashover.goals.classification import Goal
+from flashover.goals import Classification, Goal
 from flashover.metrics import Evidence
-from flashover.models.isolation import Model, isolated
+from flashover.models.isolation import isolated
 from flashover.models.prepared import PreparedModel
+from flashover.networks.outputs import Model
 from flashover.settings import Settings
-from flashover.threats.norms import BudgetNorm
-from flashover.threats.space import Space
+from flashover.threats import L2, Domain, Norm, Space, as_norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,18 +34,28 @@ class Attack(Settings, ABC):
         bounds: The lowest and highest value of an input.
         levels: Keeps examples on a grid of this many values between the bounds; 256 gives valid 8-bit images.
         seed: With a sample's index, decides every random number drawn for it.
+        goal: What counts as fooled; by default a wrong class.
     """
 
     bounds: tuple[float, float] = (0.0, 1.0)
     levels: int | None = None
     seed: int = 0
+    goal: Goal | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bounds", tuple(float(bound) for bound in self.bounds))
-        valid = len(self.bounds) == 2 and -math.inf < self.bounds[0] < self.bounds[1] < math.inf
-        require(valid, f"bounds must be a finite (low, high), not {self.bounds}.")
-        require(self.levels is None or self.levels >= 2, f"levels must be 2 or more, not {self.levels}.")
+        require(len(self.bounds) == 2, f"bounds must be (low, high), not {self.bounds}.")
+        require(isinstance(self.goal, Goal | None), f"goal must be a Goal, not {self.goal!r}.")
+        self.domain  # noqa: B018 - checks the bounds and levels
         super().__post_init__()
+
+    @property
+    def domain(self) -> Domain:
+        return Domain(*self.bounds, self.levels)
+
+    @property
+    def untargeted_goal(self) -> Goal:
+        return self.goal or Classification()
 
     @property
     @abstractmethod
@@ -54,7 +65,7 @@ class Attack(Settings, ABC):
     @property
     def evidence(self) -> Evidence:
         """What its results will speak for, as far as the settings tell."""
-        return Evidence(self.space.norm, self.space.eps, magnitude=max(map(abs, self.bounds)))
+        return Evidence(self.space.norm.name, self.space.eps, magnitude=max(map(abs, self.bounds)))
 
     @abstractmethod
     def search(self, search: Search) -> None:
@@ -97,8 +108,8 @@ class Attack(Settings, ABC):
         require(adversarial.shape == inputs.shape, "The examples must be shaped like the inputs.")
 
         def offer(search: Search) -> None:
-            search.best = adversarial.detach().reshape(len(inputs), -1)[search.samples.position].to(search.best)
-            search.unjudged = search.everyone
+            search.best.copy_(adversarial.detach().to(search.best).reshape(len(inputs), -1)[search.samples.position])
+            search.submitted = search.everyone
 
         return self._trial(offer)(model, inputs, labels, targets)
 
@@ -107,7 +118,7 @@ class Attack(Settings, ABC):
         rescue_blind(search)
 
     def _trial(self, algorithm: Callable[[Search], None]) -> Trial:
-        return Trial(algorithm, self.space, self.extra_margin, self.seed)
+        return Trial(algorithm, self.space, self.untargeted_goal, self.evidence, self.extra_margin, self.seed)
 
 
 @dataclass(frozen=True)
@@ -120,7 +131,7 @@ class BudgetAttack(Attack):
     """
 
     eps: float
-    norm: BudgetNorm = "linf"
+    norm: Literal["linf", "l2"] | Norm = "linf"
 
     ranks_classes: ClassVar[bool] = True
     """Whether the search reads the clean inputs' logits."""
@@ -128,28 +139,24 @@ class BudgetAttack(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.eps < math.inf, f"eps must be zero or more, not {self.eps}.")
-        width = self.bounds[1] - self.bounds[0]
-        require(
-            self.norm != "linf" or self.eps <= width,
-            f"eps is {self.eps}, more than the whole range of the inputs. For pixel levels, write {self.eps:g}/255.",
-        )
+        as_norm(self.norm).check_budget(self.eps, domain := self.domain)
         if self.levels is not None:
             require(
-                not 0 < self.eps < width / (self.levels - 1) * (1 - 1e-5),
+                not 0 < self.eps < domain.span / (self.levels - 1) * (1 - 1e-5),
                 f"eps is {self.eps}, less than one of the {self.levels} levels, so no input could be changed.",
             )
 
     @property
     def space(self) -> Space:
-        return Space(self.norm, self.eps, self.bounds, self.levels)
+        return Space(as_norm(self.norm), self.eps, self.domain)
 
     def perturb(
         self,
-        model: PreparedModel,
+        model: Model | PreparedModel,
         inputs: Tensor,
         labels: Tensor,
-        seed: int,
-        loss: Callable[[Tensor, Rows], Tensor] | None = None,
+        seed: int | None = None,
+        loss: RowLoss | None = None,
     ) -> Tensor:
         """Examples to train on: every sample gets every step, and no referee is asked.
 
@@ -157,22 +164,22 @@ class BudgetAttack(Attack):
             model: The model as its weights now stand.
             inputs: Shape (samples, ...), within `bounds`.
             labels: The true classes.
-            seed: Decides the random numbers; pass a new one for each batch.
+            seed: Decides the random numbers, in place of the attack's; pass a new one for each batch.
             loss: What to climb in place of the attack's own loss, given the logits and rows that hold `clean_logits`.
         """
-        with isolated(model.model, inputs.device, seed):
-            inputs = inputs.detach().contiguous()
-            model.examine(inputs)
-            samples = Rows(clean=inputs.view(len(inputs), -1), anchor=labels.view(-1, 1))
+        prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
+        seed, goal = self.seed if seed is None else seed, self.untargeted_goal
+        with isolated(prepared.model, inputs.device, seed) as generators:
+            inputs, samples = inputs.detach().contiguous(), Samples()
+            subject = prepared.subject_for(inputs, generators, goal)
+            samples.clean, samples.anchor = inputs.view(len(inputs), -1), labels.clone().view(len(inputs), -1)
             samples.key = randomness.sample_keys(seed, torch.arange(len(inputs), device=inputs.device))
             samples.needed, samples.scale = samples.full(0), samples.full(10)
             if loss is not None or self.ranks_classes:
-                samples.clean_logits = model.logits(inputs, model.coarse)
-            search = Search(
-                model, samples, inputs.shape[1:], self.space, Goal(targeted=False), training=True, loss=loss
-            )
-            self.search(search)
-            return search.best.view_as(inputs)
+                samples.clean_logits = subject.scores(inputs, subject.networks.coarse)
+            policy = HighestLoss(samples, replace(self.space, domain=self.domain.like(inputs)), loss)
+            self.search(Search(subject, samples, inputs.shape[1:], goal, policy))
+            return policy.best.view_as(inputs)
 
 
 @dataclass(frozen=True)
@@ -181,4 +188,4 @@ class MinimisingAttack(Attack):
 
     @property
     def space(self) -> Space:
-        return Space("l2", None, self.bounds, self.levels)
+        return Space(L2(), None, self.domain)

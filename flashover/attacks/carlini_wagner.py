@@ -7,11 +7,10 @@ import torch
 from flashover.attacks.base import MinimisingAttack
 from flashover.attacks.searches import adam
 from flashover.attacks.searches.minimise import conclude
-from flashover.attacks.searches.penalty import abort_if_stalled, bisect_weight, squash, unsquash
-from flashover.engine.rows import Rows
+from flashover.attacks.searches.penalty import Penalised, abort_if_stalled, bisect_weight, squash, unsquash
 from flashover.engine.search import Search
 from flashover.errors import require
-from flashover.threats.norms import size
+from flashover.threats.vectors import length
 
 
 @dataclass(frozen=True)
@@ -50,23 +49,23 @@ class CarliniWagnerL2(MinimisingAttack):
         # With a walk to follow, a round need only show what its c can do.
         checks = max(10, self.steps // 25) if self.finish else 10
 
-        def step(r: Rows) -> None:
+        def step(r: Penalised) -> None:
             # tanh(w) = 2 · sigmoid(2w) − 1, and the sigmoid is quicker, so `w` here is twice the paper's.
-            r.x, slope = squash(search.space, r.w)
+            r.x, slope = squash(search.space.domain, r.w)
             margin, gradient = search.gradient(r, r.x, lambda logits: search.goal.margin(logits, r.anchor))
             delta, lacking = r.x - r.clean, (r.needed - margin).clamp_min(0)
-            r.peak_margin = torch.maximum(r.peak_margin, margin)
+            r.highest_margin = torch.maximum(r.highest_margin, margin)
             if self.abort_early:
-                abort_if_stalled(r, size(delta, "l2") ** 2 + r.weight * lacking, self.steps, checks)
+                abort_if_stalled(r, length(delta) ** 2 + r.weight * lacking, self.steps, checks)
             half_gradient = delta.addcmul_(r.weight * (lacking > 0), gradient, value=-0.5).mul_(slope)
             r.w = adam.descend(r, r.w, half_gradient, 2 * self.rate)
 
-        def minimise(rows: Rows) -> Rows:
+        def minimise(rows: Penalised) -> Penalised:
             # `w` carries over from one c to the next: pixels at a bound need hundreds of steps to leave it.
             adam.reset(rows)
-            return search.run(step, rows, self.steps)
+            return search.replay(step, rows, self.steps)
 
-        rows = search.rows()
-        rows.w = unsquash(search.space, rows.clean, 5e-7)
+        rows = Penalised.of(search.rows())
+        rows.w = unsquash(search.space.domain, rows.clean, 5e-7)
         rows = bisect_weight(rows, minimise, self.initial_const, self.search_steps, refined=self.finish)
         conclude(search, rows, refine=self.finish)

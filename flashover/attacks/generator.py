@@ -14,7 +14,7 @@ from flashover.errors import InputError, require
 from flashover.networks import load_network
 from flashover.networks.checkpoints import read_tensors, stored_part
 from flashover.networks.outputs import in_parts
-from flashover.threats.space import Space
+from flashover.threats import Linf, Space
 
 # A working generator uses most of its budget; a dead one, a millionth of it.
 COLLAPSED_BELOW = 0.01
@@ -60,7 +60,7 @@ class GeneratorAttack(Attack):
 
     @property
     def space(self) -> Space:
-        return Space("linf", self.eps or self._stored["model"]["init_args"]["eps"], self.bounds, self.levels)
+        return Space(Linf(), self.eps or self._stored["model"]["init_args"]["eps"], self.domain)
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"generator_digest": network_digest(self.generator)}
@@ -82,7 +82,7 @@ class GeneratorAttack(Attack):
 
     def search(self, search: Search) -> None:
         rows, target = search.rows(), self._stored["model"]["init_args"]["target"]
-        if search.goal.targeted:
+        if search.goal != self.untargeted_goal:
             reachable = target == "random" or (target is not None and bool((rows.anchor == target).all()))
             require(reachable, f"The generator was trained with target={target}, so it cannot aim at these targets.")
         else:

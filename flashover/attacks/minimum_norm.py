@@ -1,123 +1,160 @@
 """The smallest perturbation, with nothing to tune."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from flashover.attacks.base import MinimisingAttack
+from flashover.attacks.searches.annealing import Annealing
 from flashover.attacks.searches.boundary import walk
+from flashover.attacks.searches.boundary_steps import Walks
 from flashover.attacks.searches.gradient_free import search_without_gradients
 from flashover.attacks.searches.minimise import (
     best_of,
     cross_ridges,
+    expected_distance,
     fool_the_rest,
     nearest_rivals,
-    promise,
     settle,
     start_afresh,
 )
-from flashover.engine.ranking import leaders
-from flashover.engine.rows import Rows
+from flashover.engine.ranking import Shortlist
+from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
-from flashover.threats import norms
-from flashover.threats.norms import Norm
-from flashover.threats.space import Space
+from flashover.threats import L1, L2, Linf, Norm, Space, as_norm
+from flashover.threats.vectors import largest
 
-# Sparse and sign steps converge more slowly than L2 ones.
-_PACE: dict[Norm, float] = {"l2": 1.0, "linf": 1.4, "l1": 1.8}
-# Once a pixel has moved this share of its range, the model's shape near the clean input says little about the optimum.
-_FAR = 0.25
+
+@dataclass(frozen=True)
+class MinimumNormSchedule:
+    """At effort 1. Every number of steps is multiplied by `pace`."""
+
+    # Sparse and sign steps converge more slowly than L2 ones.
+    pace: float = 1.0
+    # Rivals are dropped in rounds, as their distances become clear. `breadth` keeps more of them for longer.
+    breadth: float = 1.0
+    rivals: int = 20
+    opening: Shortlist = Shortlist(4, 1.6)
+    rounds: tuple[Annealing, Annealing] = Annealing(5, 1, 0.7), Annealing(5, 0.7, 0.4)
+    after_rounds: tuple[Shortlist, Shortlist] = Shortlist(2, 1.15), Shortlist(2, 1.03)
+    last_round: Annealing = Annealing(18, 0.6, 0.01)
+    # The last round is in full precision, and shorter, where the gap is under this many errors of the reduced one.
+    precise_below: float = 30
+    # Once a pixel has moved this share of its range, the model's shape near the clean input says little of the optimum.
+    far: float = 0.25
+    restarts: int = 2
+    restart_steps: int = 35
+    restart_gain: float = 0.05
+    after_restart: Annealing = Annealing(15, 0.6, 0.01)
+    # A walk that has just gained this share of its distance is not done, nor an extra one that gains the second.
+    unfinished_gains: tuple[float, float] = 0.08, 0.02
+    extra_walk: Annealing = Annealing(15, 0.3, 0.01)
+    extra_walks: int = 4
+
+
+_SCHEDULES: dict[type[Norm], MinimumNormSchedule] = {
+    L2: MinimumNormSchedule(),
+    Linf: MinimumNormSchedule(pace=1.4),
+    # The linearised distance ranks the rivals least well in L1, where it rests on one pixel.
+    L1: MinimumNormSchedule(pace=1.8, breadth=2, last_round=Annealing(30, 0.6, 0.01), restarts=3),
+}
 
 
 @dataclass(frozen=True)
 class MinimumNorm(MinimisingAttack):
     """Finds each sample's smallest perturbation, so that one run gives the accuracy at every budget.
 
-    It races the nearest wrong classes along the decision boundary. Samples that end far from their input, or that are
-    still improving, get further searches of other kinds.
+    It walks along the decision boundaries of the nearest wrong classes, and drops those that fall behind. Samples that
+    end far from their input get restarts, and those that are still improving get more steps.
 
     Args:
         norm: How a perturbation is measured.
         effort: Scales the number of steps and restarts: more gives tighter distances.
     """
 
-    norm: Norm = "l2"
+    norm: Literal["linf", "l2", "l1"] | Norm = "l2"
     effort: float = 1.0
 
     positive = ("effort",)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._schedule  # noqa: B018 - refuses a norm that it has no steps for
+
     @property
     def space(self) -> Space:
-        return Space(self.norm, None, self.bounds, self.levels)
-
-    def search(self, search: Search) -> None:
-        opening = nearest_rivals(search, round(20 * self._width), round(4 * self._width**0.5), 1 + 0.6 * self._width)
-        racers = self._race(search, opening)
-        raced = best_of(search, racers)
-        best = self._explore(search, raced)
-        # The race goes on unless another search has overtaken it.
-        racers = racers[(promise(racers) < 1.05 * best.score[racers.slot])[:, 0] | best.score[racers.slot, 0].isinf()]
-        overtaken = (best.score < raced.score)[:, 0]
-        raced_on = self._finish_race(search, racers)
-        walked = walk(search, best[overtaken], self._steps(15), (0.6, 0.01))
-        settle(search, self._while_improving(search, best, best_of(search, best, raced_on, walked)), self.effort)
-        fool_the_rest(search)
-        # A success at three times the linearised distance is suspect too, where that distance means something.
-        misleading = _far(search, search.best, search.samples.clean) | (3 * search.blur > search.clean_gap)
-        opening = opening[~misleading[opening.slot]]
-        opening.x = opening.clean.lerp(opening.x, 2)
-        cross_ridges(search, opening, raced_on, walked)
-        search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
-
-    def _steps(self, steps: int) -> int:
-        return max(2, round(steps * self.effort * _PACE[self.norm]))
+        return Space(as_norm(self.norm), None, self.domain)
 
     @property
-    def _width(self) -> float:
-        """Scales the rivals. The linearised distance ranks them least well in L1, where it rests on one pixel."""
-        return max(1.0, self.effort) * (2 if self.norm == "l1" else 1)
+    def _schedule(self) -> MinimumNormSchedule:
+        return as_norm(self.norm).look_up(_SCHEDULES, "MinimumNorm")
 
-    def _race(self, search: Search, rows: Rows) -> Rows:
-        wider = self._width
-        rows = walk(search, rows, self._steps(5), (1, 0.7), to_rival=True)
-        rows = leaders(rows, promise(rows), round(2 * wider**0.5), 1 + 0.15 * wider)
-        rows = walk(search, rows, self._steps(5), (0.7, 0.4), to_rival=True)
-        return leaders(rows, promise(rows), 2, 1 + 0.03 * wider)
+    def search(self, search: Search) -> None:
+        schedule = self._schedule
+        opening = nearest_rivals(search, round(schedule.rivals * self._breadth), self._broadened(schedule.opening))
+        rivals: Walks = opening
+        for rates, shortlist in zip(schedule.rounds, schedule.after_rounds, strict=True):
+            rivals = walk(search, rivals, self._paced(rates), to_rival=True)
+            rivals = self._broadened(shortlist).of(rivals, expected_distance(rivals))
+        leading = best_of(search, rivals)
+        best = self._restart(search, leading)
+        # The rivals go on unless a restart has overtaken them.
+        rivals = self._last_round(search, rivals[(expected_distance(rivals) <= 1.05 * best.cost[rivals.slot])[:, 0]])
+        walked = walk(search, best[(best.cost < leading.cost)[:, 0]], self._paced(schedule.after_restart))
+        settle(search, self._while_improving(search, best, best_of(search, best, rivals, walked)), self.effort)
+        fool_the_rest(search)
+        # A success at three times the linearised distance is suspect too, where that distance means something.
+        misleading = self._far(search, search.best, search.samples.clean) | (3 * search.margin_error > search.clean_gap)
+        opening = opening[~misleading[opening.slot]]
+        opening.x = opening.clean.lerp(opening.x, 2)
+        cross_ridges(search, opening, rivals, walked)
+        search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
 
-    def _finish_race(self, search: Search, racers: Rows) -> Rows:
-        """In full precision, and so in fewer steps, where reduced precision would blur the distance by 3% or more."""
-        steps = 30 if self.norm == "l1" else 18
-        blurred = (30 * search.blur > search.clean_gap)[racers.slot]
-        close = racers[blurred]
-        close.score = close.full(torch.inf)  # their successes so far may be false
-        turns = (racers[~blurred], steps, False), (close, 3 * steps // 4, True)
-        return Rows.join([walk(search, r, self._steps(n), (0.6, 0.01), to_rival=True, exact=e) for r, n, e in turns])
+    def _paced(self, rates: Annealing) -> Annealing:
+        return rates.times(self.effort * self._schedule.pace)
 
-    def _explore(self, search: Search, best: Rows) -> Rows:
+    @property
+    def _breadth(self) -> float:
+        return max(1.0, self.effort) * self._schedule.breadth
+
+    def _broadened(self, shortlist: Shortlist) -> Shortlist:
+        return Shortlist(round(shortlist.most * self._breadth**0.5), 1 + (shortlist.within - 1) * self._breadth)
+
+    def _last_round(self, search: Search, rivals: Walks) -> Walks:
+        imprecise = (self._schedule.precise_below * search.margin_error > search.clean_gap)[rivals.slot]
+        close, rates = rivals[imprecise], self._paced(self._schedule.last_round)
+        close.cost = close.full(torch.inf)  # their successes so far may be false
+        clear = walk(search, rivals[~imprecise], rates, to_rival=True)
+        return Walks.join([clear, walk(search, close, rates.times(0.75), to_rival=True, exact=True)])
+
+    def _restart(self, search: Search, best: Trajectories) -> Trajectories:
         """Independent searches for the samples that ended far away, for as long as each one gains on the last."""
-        hard = _far(search, best.x, best.clean) | best.score[:, 0].isinf()
-        for stream in range(round((3 if self.norm == "l1" else 2) * max(1.0, self.effort) ** 0.5)):
+        schedule = self._schedule
+        hard = self._far(search, best.x, best.clean) | best.cost[:, 0].isinf()
+        steps = max(2, round(schedule.restart_steps * self.effort * schedule.pace))
+        for stream in range(round(schedule.restarts * max(1.0, self.effort) ** 0.5)):
             if not hard.any():
                 break
-            before = best.score
-            best = best_of(search, best, start_afresh(search, best[hard], self._steps(35), stream))
-            hard &= ((best.score < (1 - 0.05 / self.effort) * before) | best.score.isinf())[:, 0]
+            before = best.cost
+            best = best_of(search, best, start_afresh(search, best[hard], steps, stream))
+            hard &= ((best.cost < (1 - schedule.restart_gain / self.effort) * before) | best.cost.isinf())[:, 0]
         return best
 
-    def _while_improving(self, search: Search, before: Rows, best: Rows) -> Rows:
+    def _while_improving(self, search: Search, before: Trajectories, best: Trajectories) -> Trajectories:
         """More steps for the samples whose last walk still gained much."""
-        improving = (best.score < (1 - 0.08 / self.effort) * before.score)[:, 0]
-        for extra in range(4):
+        first_gain, later_gain = self._schedule.unfinished_gains
+        improving = (best.cost < (1 - first_gain / self.effort) * before.cost)[:, 0]
+        for extra in range(self._schedule.extra_walks):
             if not improving.any():
                 break
             if extra == 1:
                 search.note("Some samples were still improving at the end, so they were given more steps.")
             before = best
-            best = best_of(search, best, walk(search, best[improving], self._steps(15), (0.3, 0.01)))
-            improving &= (best.score < 0.98 * before.score)[:, 0]
+            best = best_of(search, best, walk(search, best[improving], self._paced(self._schedule.extra_walk)))
+            improving &= (best.cost < (1 - later_gain) * before.cost)[:, 0]
         return best
 
-
-def _far(search: Search, x: Tensor, clean: Tensor) -> Tensor:
-    return norms.size(x - clean, "linf")[:, 0] > _FAR * search.space.width
+    def _far(self, search: Search, x: Tensor, clean: Tensor) -> Tensor:
+        return largest(x - clean)[:, 0] > self._schedule.far * search.space.domain.span

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor, nn
 
 from flashover.attacks.base import Attack
 from flashover.engine.search import Search
 from flashover.errors import require
-from flashover.threats.norms import Norm
-from flashover.threats.space import Space
+from flashover.threats import Norm, Space, as_norm
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,15 @@ class FunctionAttack(Attack):
 
     function: Callable[..., Tensor]
     eps: float | None = None
-    norm: Norm = "l2"
+    norm: Literal["linf", "l2", "l1"] | Norm = "l2"
 
     @property
     def space(self) -> Space:
-        return Space(self.norm, self.eps, self.bounds, self.levels)
+        return Space(as_norm(self.norm), self.eps, self.domain)
 
     def search(self, search: Search) -> None:
         rows, space = search.rows(), search.space
-        search.model.expect(100 * len(rows))
+        search.model.networks.expect(100 * len(rows))
         model = _Counted(search.model.frozen)
         inputs = rows.clean.view(-1, *search.shape)
         found = self.function(model, inputs.clone(), rows.anchor[:, 0].clone())
@@ -42,15 +42,13 @@ class FunctionAttack(Attack):
         )
         search.calls += model.samples // len(rows)
         found = found.detach().to(inputs).reshape(len(rows), -1)
-        valid = Space(self.norm, self.eps, self.bounds, None).holds(found, rows.clean)[:, 0]
+        valid = space.off_grid().holds(found, rows.clean)[:, 0]
         if not valid.all():
             search.doubts.append("Some of the outside attack's examples were not finite, in bounds and within budget.")
         rows, found = rows[valid], found[valid]
         # Minimising attacks stop on the boundary itself, a hair short of the margin that the referee asks.
         for stretch in (0, 1e-3, 1e-2):
-            rows.x = space.clip(found + stretch * (found - rows.clean))
-            if self.eps is not None and self.norm != "l1":
-                rows.x = space.project(rows.x, rows.clean)
+            rows.x = space.project(found + stretch * (found - rows.clean), rows.clean)
             tried = search.evaluate(rows, on_grid=True)
             near = ~search.solved[rows.slot] & (tried.margin > -rows.needed)[:, 0]
             rows, found = rows[near], found[near]

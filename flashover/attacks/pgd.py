@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.searches.annealing import cosine
-from flashover.attacks.searches.ascent import ascend, cross_entropy, start_at_random
-from flashover.engine.rows import Rows
+from flashover.attacks.searches.annealing import Annealing
+from flashover.attacks.searches.ascent import ascend, goal_loss, start_at_random
+from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
+
+# In shares of the budget: enough to cross it and come to rest.
+_LONGER_STEPS = Annealing(20, 0.5, 0.02)
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class FGSM(BudgetAttack):
     ranks_classes = False
 
     def search(self, search: Search) -> None:
-        rows = ascend(search, search.rows(), cross_entropy(search), 1, lambda _: self.eps, exact=True)
+        rows = ascend(search, search.rows(), goal_loss(search), 1, lambda _: self.eps, exact=True)
         search.submit(rows, rows.x)
 
 
@@ -45,19 +48,16 @@ class PGD(BudgetAttack):
             rows = search.rows(stream=restart)
             if self.random_start or restart:
                 rows = start_at_random(search, rows)
-            rows = ascend(search, rows, cross_entropy(search), self.steps, lambda _: step_size)
-            self._go_on_if_improving(search, rows)
+            rows = ascend(search, rows, goal_loss(search), self.steps, lambda _: step_size)
+            self._go_on_if_too_short(search, rows)
             if self.restarts == 1:
                 search.submit(rows, rows.x)
             else:
-                search.evaluate(rows[~search.solved[rows.slot]])
+                search.try_last(rows)
 
-    def _go_on_if_improving(self, search: Search, rows: Rows) -> None:
+    def _go_on_if_too_short(self, search: Search, rows: Trajectories) -> None:
         """Steps too few or too short to cross the budget would make the model look robust."""
-        stride = self.step_size or self.eps
-        if search.training or stride * self.steps >= self.eps:
-            return
-        rows = rows[~search.solved[rows.slot]]
-        if len(rows):
+        too_short = search.policy.is_judged and (self.step_size or self.eps) * self.steps < self.eps
+        if too_short and len(rows := search.unsolved(rows)):
             search.note("PGD's steps could not reach the edge of the budget, so it was given more and longer ones.")
-            ascend(search, rows, cross_entropy(search), 20, lambda age: self.eps * cosine(age, 20, 0.5, 0.02))
+            ascend(search, rows, goal_loss(search), _LONGER_STEPS.steps, lambda n: self.eps * _LONGER_STEPS.cosine(n))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.searches.squares import HORIZON, square_search
+from flashover.attacks.searches.squares import square_search
 from flashover.engine.search import Search
 
 
@@ -22,6 +22,4 @@ class Square(BudgetAttack):
     positive = ("queries", "first_share")
 
     def search(self, search: Search) -> None:
-        # In L2, squares that shrink as fast as a short run would have them break fewer samples.
-        horizon = self.queries if self.norm == "linf" else HORIZON
-        square_search(search, search.rows(), self.queries, self.first_share, horizon=horizon)
+        square_search(search, search.rows(), self.queries, self.first_share, paced=True)

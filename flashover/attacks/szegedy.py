@@ -10,11 +10,14 @@ from torch import Tensor
 from flashover.attacks.base import MinimisingAttack
 from flashover.attacks.searches import adam, lbfgs
 from flashover.attacks.searches.minimise import conclude
-from flashover.attacks.searches.penalty import abort_if_stalled, bisect_weight, squash, unsquash
-from flashover.engine.rows import Rows
+from flashover.attacks.searches.penalty import Penalised, abort_if_stalled, bisect_weight, squash, unsquash
 from flashover.engine.search import Search
-from flashover.threats.norms import TINY, size
-from flashover.threats.space import Space
+from flashover.threats import Domain
+from flashover.threats.vectors import TINY, length
+
+
+class _Penalised(Penalised, lbfgs.LBFGSRows):
+    pass
 
 
 @dataclass(frozen=True)
@@ -42,21 +45,22 @@ class Szegedy(MinimisingAttack):
     positive = ("c", "search_steps", "steps", "rate")
 
     def search(self, search: Search) -> None:
-        space, goal = search.space, search.goal
-        rate = self.rate or (0.1 if self.box == "sigmoid" else 0.02 * space.width)
-        keep = space.clip if self.box == "projection" else lambda w: w
+        domain, goal = search.space.domain, search.goal
+        targeted = goal != self.untargeted_goal
+        rate = self.rate or (0.1 if self.box == "sigmoid" else 0.02 * domain.span)
+        keep = domain.clip if self.box == "projection" else lambda w: w
 
-        def step(r: Rows) -> None:
+        def step(r: _Penalised) -> None:
             def model_loss(logits: Tensor) -> Tensor:
                 # The cross-entropy, in a form that keeps its tiny gradient on a confident model.
-                odds = goal.log_odds(logits, r.anchor)
-                return F.softplus(-odds) if goal.targeted else -F.softplus(odds)
+                odds = goal.loss(logits, r.anchor)
+                return F.softplus(-odds) if targeted else -F.softplus(odds)
 
-            r.x, slope = self._inside_box(space, r.w)
+            r.x, slope = self._inside_box(domain, r.w)
             loss, gradient = search.gradient(r, r.x, model_loss)
-            r.peak_margin = torch.maximum(r.peak_margin, r.margin)
+            r.highest_margin = torch.maximum(r.highest_margin, r.margin)
             delta, c = r.x - r.clean, 1 / r.weight
-            distance = size(delta, "l2")
+            distance = length(delta)
             loss, gradient = loss + c * distance, gradient.addcmul(c / distance.clamp_min(TINY), delta) * slope
             if self.optimizer == "lbfgs":
                 r.w = lbfgs.advance(r, r.w, loss, gradient, keep)
@@ -64,27 +68,27 @@ class Szegedy(MinimisingAttack):
                 r.w = keep(adam.descend(r, r.w, gradient, rate))
             if self.c is None:
                 abort_if_stalled(r, loss, self.steps)
-            if not goal.targeted:
+            if not targeted:
                 # −CE has no floor, so past the boundary the distance only grows.
                 r.done = r.done | (r.margin > r.needed + r.scale)
 
-        def minimise(rows: Rows) -> Rows:
-            rows.w = unsquash(space, rows.clean, 1e-3) if self.box == "sigmoid" else rows.clean
+        def minimise(rows: _Penalised) -> _Penalised:
+            rows.w = unsquash(domain, rows.clean, 1e-3) if self.box == "sigmoid" else rows.clean
             if self.optimizer == "lbfgs":
                 lbfgs.reset(rows, rows.w)
             else:
                 adam.reset(rows)
             # A line search compares losses, which reduced precision blurs.
-            return search.run(step, rows, self.steps, exact=self.optimizer == "lbfgs")
+            return search.replay(step, rows, self.steps, exact=self.optimizer == "lbfgs")
 
         rounds = self.search_steps if self.c is None else 1
         finish = self.c is None if self.finish is None else self.finish
-        rows = bisect_weight(search.rows(), minimise, 1 / (self.c or 10), rounds, refined=finish)
+        rows = bisect_weight(_Penalised.of(search.rows()), minimise, 1 / (self.c or 10), rounds, refined=finish)
         conclude(search, rows, refine=finish)
 
-    def _inside_box(self, space: Space, w: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _inside_box(self, domain: Domain, w: Tensor) -> tuple[Tensor, Tensor | float]:
         """The input for `w`, and its derivative."""
         if self.box == "sigmoid":
-            return squash(space, w)
-        x = space.clip(w)
+            return squash(domain, w)
+        x = domain.clip(w)
         return x, (x == w) if self.box == "clamp" else 1.0

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from flashover.datamodules.class_folders import match_classes
 from flashover.errors import require
 from flashover.models.isolation import isolated
-from flashover.networks.outputs import logits_in
+from flashover.networks.outputs import LogitReader
 from flashover.networks.training_sets import KEY, TrainingSet, note_training_sets, training_sets
 
 _WITNESSES = 8
@@ -63,7 +63,7 @@ class OwnData(LightningDataModule):
         for model in self._models()[:1]:
             inputs = inputs.to(next(model.parameters(), inputs).device)
             with isolated(model, inputs.device, 0), torch.no_grad(), suppress(Exception):  # it fails in its own way
-                return logits_in(model(inputs.clone()), len(inputs))
+                return LogitReader()(model, inputs.clone())
         return None
 
     def _labels(self, names: Sequence[str], example: Tensor) -> list[int]:

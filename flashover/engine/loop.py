@@ -1,27 +1,30 @@
 """Stepping rows until each one finishes, with waiting rows taking the places of those that leave."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from flashover.engine.graphs import GraphedStep, Step
-from flashover.engine.rows import Rows
+from flashover.engine.graphs import GraphedStep
+from flashover.engine.rows import Stepped
 
-# A capture costs about four eager steps.
-_GRAPH_FROM_STEPS = 10
+R = TypeVar("R", bound=Stepped)
+
+# A capture costs about three eager steps, and empties the allocator's cache.
+_GRAPH_FROM_STEPS = 12
 
 
 def iterate(
-    step: Step,
-    rows: Rows,
+    step: Callable[[R], None],
+    rows: R,
     steps: int,
-    *,
     capacity: int,
+    *,
     check_every: int = 1,
-    review: Callable[[Rows, Tensor], Tensor] = lambda _, real: ~real,
+    review: Callable[[R, Tensor], Tensor] = lambda _, real: ~real,
     capture: bool = False,
-) -> Rows:
+) -> R:
     """Gives each row up to `steps` steps, and returns the rows as they ended, in their order.
 
     The host looks at the rows only between runs of steps. A row is reviewed at the same ages whatever its batch
@@ -39,36 +42,36 @@ def iterate(
     if not len(rows) or not steps:
         return rows
 
-    def aging(live: Rows) -> None:
+    def aging(live: R) -> None:
         step(live)
         live.age = live.age + 1
 
-    def eagerly(live: Rows, count: int) -> Rows:
-        for _ in range(count):
-            aging(live)
+    def eagerly(live: R) -> R:
+        aging(live)
         return live
 
     device = rows.clean.device
     graphed = capture and device.type == "cuda" and steps >= _GRAPH_FROM_STEPS
-    advance = GraphedStep(aging) if graphed else eagerly
+    advance: Callable[[R], R] = GraphedStep(aging) if graphed else eagerly
     interval = max(n for n in range(1, check_every + 1) if steps % n == 0)
     waiting = rows[:]
     waiting.place = torch.arange(len(rows), device=device)
     waiting.age = torch.zeros(len(rows), 1, dtype=torch.long, device=device)
     waiting.done = torch.zeros(len(rows), 1, dtype=torch.bool, device=device)
-    staying: list[Rows] = []
+    staying: list[R] = []
     ended, admitted = [], 0
     while staying or admitted < len(waiting):
         room = capacity - sum(map(len, staying))
         arriving = [waiting[admitted : admitted + room]] if admitted < len(waiting) else []
-        live, admitted = Rows.join(staying + arriving), admitted + room
+        live, admitted = rows.join(staying + arriving), admitted + room
         count = len(live)
         padded = min(capacity, _padded_size(count, graphed)) if steps > interval else count
         if padded > count:
             live = live[torch.arange(padded, device=device) % count]
         real = torch.arange(padded, device=device) < count
         while True:
-            live = advance(live, interval)
+            for _ in range(interval):
+                live = advance(live)
             leaving = (review(live, real) | (live.done | (live.age >= steps))[:, 0]) & real
             if leaving.any():
                 break
@@ -76,7 +79,7 @@ def iterate(
         # A graph goes on to write into its tensors, so rows that leave one must be copied.
         ended.append(live[:count] if len(left) == count and not graphed else live[left])
         staying = [live[real & ~leaving]] if len(left) < count else []
-    finished = Rows.join(ended)
+    finished = rows.join(ended)
     in_order = len(ended) == 1 or (finished.place.diff() > 0).all()
     return finished if in_order else finished[finished.place.argsort()]
 

@@ -1,31 +1,37 @@
 """The one place that decides whether an example counts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from flashover.engine.search import Search
+from flashover.engine.rows import Samples
+from flashover.engine.sampling import Measured
+from flashover.goals import Goal
+from flashover.threats import Space
 
 # A search aims for this multiple of the margin that the referee asks, so that rounding cannot lose it the verdict.
 SAFETY = 1.6
 
 
 class Verdict(NamedTuple):
+    """Whether each example counts; its scores if so, and the clean input's if not; and the model's passes."""
+
     success: Tensor
-    prediction: Tensor
+    scores: Tensor
+    calls: Tensor
 
 
-def judge(search: Search) -> Verdict:
-    """Tries the best example of each sample on the user's own model, in full precision."""
-    samples = search.samples
-    valid = search.space.holds(search.best, samples.clean)[:, 0]
-    claims = (valid & (search.solved | search.unjudged)).nonzero()[:, 0]
-    success, prediction = torch.zeros_like(valid), samples.clean_logits.argmax(1)
-    if len(claims):
-        logits = search.model.logits(search.best[claims].view(-1, *search.shape))
-        search.calls[claims] += 1
-        margin = search.goal.margin(logits, samples.anchor[claims])
-        success[claims] = (margin >= samples.verdict_margin[claims])[:, 0]
-        prediction[claims] = torch.where(success[claims], logits.argmax(1), prediction[claims])
-    return Verdict(success, prediction)
+def judge(
+    try_on_model: Callable[[Samples, Tensor], Measured], space: Space, goal: Goal, samples: Samples, examples: Tensor
+) -> Verdict:
+    """Tries flat examples on what must be the user's own model in full precision."""
+    valid = space.holds(examples, samples.clean)[:, 0]
+    success, scores, calls = torch.zeros_like(valid), samples.clean_logits.clone(), samples.full(0)
+    if valid.any():
+        found = try_on_model(tried := samples[valid], examples[valid])
+        met = goal.met(found.scores, tried.anchor, tried.verdict_margin + found.error)[:, 0]
+        success[valid], calls[valid] = met, found.calls
+        scores[success] = found.scores[met]
+    return Verdict(success, scores, calls[:, 0].long())

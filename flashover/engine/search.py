@@ -1,83 +1,69 @@
 """What an attack's algorithm works with: model calls, the best example so far, and the loop."""
 
+import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from flashover import randomness
-from flashover.engine.graphs import Step
 from flashover.engine.loop import iterate
-from flashover.engine.ranking import lowest_of_each
-from flashover.engine.rows import Rows, choose
-from flashover.goals.classification import Goal, others
-from flashover.models.prepared import Network, PreparedModel
-from flashover.threats import norms
-from flashover.threats.space import Space
+from flashover.engine.policies import Policy
+from flashover.engine.rows import Samples, Trajectories, choose
+from flashover.engine.sampling import measure
+from flashover.errors import InputError
+from flashover.goals import Goal
+from flashover.models.subject import Subject
+from flashover.threats import Space
+from flashover.threats.vectors import TINY, largest, length
 
-Loss = Callable[[Tensor], Tensor]
+R = TypeVar("R", bound=Trajectories)
+log = logging.getLogger(__name__)
 
 
 class Search:
-    """One attack on the samples of one batch that are not yet fooled.
-
-    Inputs are flat, (rows, features), and anything that is one number a row is a column. Every point that the model
-    sees is a candidate. Its score is its distance if it fools the model and infinity if not or, under a budget, the
-    margin that it still lacks. The lowest score wins.
+    """One attack on the samples of one batch that are not yet fooled. Every point that the model sees is a candidate.
 
     Args:
         model: The model under attack.
-        samples: `clean` inputs, their `clean_logits`, the `anchor` class of the goal, the margin `needed`, the
-            logits' `scale`, and a random `key`.
+        samples: The samples, with flat inputs.
         shape: The shape of one input.
-        space: Where examples may lie.
-        goal: What they must achieve.
-        training: For adversarial training, which stops for no success.
-        loss: Replaces the loss of every gradient.
+        goal: What examples must achieve.
+        policy: Where they may lie, and which is the best.
     """
 
-    def __init__(
-        self,
-        model: PreparedModel,
-        samples: Rows,
-        shape: torch.Size,
-        space: Space,
-        goal: Goal,
-        *,
-        training: bool = False,
-        loss: Callable[[Tensor, Rows], Tensor] | None = None,
-    ) -> None:
-        self.model, self.samples, self.shape, self.space, self.goal = model, samples, shape, space, goal
-        self.training, self.loss = training, loss
-        self.best = samples.clean.clone()
-        self.score = samples.full(torch.inf)
-        self.calls = samples.full(0)
-        self.gradients = samples.full(0)
-        self.sound_gradients = samples.full(0)
-        self.unjudged = torch.zeros(len(samples), dtype=torch.bool, device=self.best.device)
+    def __init__(self, model: Subject, samples: Samples, shape: torch.Size, goal: Goal, policy: Policy) -> None:
+        self.model, self.samples, self.shape, self.goal, self.policy = model, samples, shape, goal, policy
+        self.space: Space = policy.space
+        self.calls, self.soundness = samples.full(0), samples.full(0)
+        self.submitted = torch.zeros(len(samples), dtype=torch.bool, device=samples.clean.device)
+        """The samples whose best point only the referee will try."""
         self.notes: list[str] = []
         self.doubts: list[str] = []
-        self._network: Network = model.exact
-        self._space = space
-        self._step_calls = self._step_gradients = 0
+        self._network, self._snapping = model.networks.exact, self.space
+
+    @property
+    def best(self) -> Tensor:
+        return self.policy.best
+
+    @property
+    def cost(self) -> Tensor:
+        return self.policy.cost
 
     @property
     def solved(self) -> Tensor:
-        if self.training:
-            return ~self.everyone
-        return self.score[:, 0] < (torch.inf if self.space.eps is None else 0)
+        return self.policy.solved
 
     @property
     def everyone(self) -> Tensor:
-        return torch.ones_like(self.unjudged)
+        return torch.ones_like(self.submitted)
 
     @property
     def blind(self) -> Tensor:
         """Samples whose gradients were mostly zero or not finite."""
-        return (2 * self.sound_gradients < self.gradients)[:, 0]
+        return self.soundness[:, 0] < 0
 
     @property
     def clean_gap(self) -> Tensor:
@@ -85,176 +71,176 @@ class Search:
         return (self.samples.needed - self.goal.margin(self.samples.clean_logits, self.samples.anchor))[:, 0]
 
     @property
-    def blur(self) -> Tensor:
+    def margin_error(self) -> Tensor:
         """About how far reduced precision misjudges each sample's margin."""
-        return self.model.resolution * self.samples.scale[:, 0]
+        return self.model.networks.resolution * self.samples.scale[:, 0]
 
-    def rows(self, which: Tensor | None = None, stream: int = 0) -> Rows:
+    def rows(self, which: Tensor | None = None, stream: int = 0) -> Trajectories:
         """New trajectories at the clean inputs, for a mask or list of samples; by default the unsolved ones.
 
         Each `stream` has random numbers of its own.
         """
         which = ~self.solved if which is None else which
         slot = which.nonzero()[:, 0] if which.dtype == torch.bool else which
-        rows = self.samples[slot]
+        rows = Trajectories.of(self.samples[slot])
         rows.slot, rows.key = slot, randomness.derive(rows.key, stream)
         rows.x = rows.best = rows.clean
-        rows.score, rows.margin = rows.full(torch.inf), rows.full(-torch.inf)
-        rows.sound_gradients = rows.full(0)
+        rows.cost, rows.margin = rows.full(torch.inf), rows.full(-torch.inf)
         return rows
 
-    def restarted(self, rows: Rows) -> Rows:
+    def restarted(self, rows: Trajectories) -> Trajectories:
         """New trajectories from where `rows` stand, with no memory of a best point."""
         fresh = self.rows(rows.slot)
         fresh.x = rows.x
         return fresh
 
-    def rivals(self, count: int, which: Tensor | None = None, stream: int = 0) -> Rows:
+    def unsolved(self, rows: R) -> R:
+        return rows[~self.solved[rows.slot]]
+
+    def rivals(self, count: int, which: Tensor | None = None, stream: int = 0) -> Trajectories:
         """As `rows`, with one row for each of a sample's `count` likeliest wrong classes, as `rival`."""
         rows = self.rows(which, stream)
-        count = 1 if self.goal.targeted else min(count, rows.clean_logits.shape[1] - 1)
-        ranked = others(rows.clean_logits, rows.anchor).topk(count).indices
-        rows = rows[torch.arange(len(rows), device=ranked.device).repeat_interleave(count)]
-        rows.rival, rows.rank = ranked.reshape(-1, 1), torch.arange(len(rows), device=ranked.device) % count
+        ranked = self.goal.rivals(rows.clean_logits, rows.anchor, count)
+        each = torch.arange(ranked.numel(), device=ranked.device)
+        rows = rows[each // ranked.shape[1]]
+        rows.rival, rows.rank = ranked.reshape(-1, 1), each % ranked.shape[1]
         rows.key = randomness.derive(rows.key, rows.rival)
         return rows
 
-    def logits(self, rows: Rows, x: Tensor) -> Tensor:
+    def logits(self, rows: Trajectories, x: Tensor) -> Tensor:
         """Calls the model at `x`, without gradients."""
-        x = self._space.snap(x, rows.clean)
+        x = self._snapping.snap(x, rows.clean)
         with torch.no_grad():
-            logits = self._network(x.view(-1, *self.shape).clone())
-        self._observe(rows, x, logits)
-        return logits
+            scores = self._network(x.view(-1, *self.shape).clone())
+        self._observe(rows, x, scores)
+        return scores
 
-    def gradient(self, rows: Rows, x: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-        """Calls the model at `x`; returns `loss` of the logits, and its gradient with non-finite entries zeroed."""
-        x = self._space.snap(x, rows.clean).detach().requires_grad_()
-        logits = self._network(x.view(-1, *self.shape).clone())
-        value = loss(logits) if self.loss is None else self.loss(logits, rows)
-        gradient = None
-        if value.requires_grad:
-            # Dividing by the logits' scale keeps a GPU's float16 backward pass in range.
-            seed = 256 / rows.scale if x.is_cuda else None
-            (gradient,) = torch.autograd.grad((value if seed is None else value * seed).sum(), x, allow_unused=True)
-            gradient = gradient if gradient is None or seed is None else gradient / seed
-        gradient = torch.zeros_like(x) if gradient is None else gradient
-        length = norms.size(gradient, "l2")
+    def gradient(self, rows: Trajectories, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Calls the model at `x`; returns `loss` of the scores, and its gradient with non-finite entries zeroed."""
+        x = self._snapping.snap(x, rows.clean).detach().requires_grad_()
+        scores = self._network(x.view(-1, *self.shape).clone())
+        value = self.policy.loss(loss, scores, rows)
+        if not value.requires_grad:
+            gradient = torch.zeros_like(x)
+        elif x.is_cpu and self.model.diagnosis.precision < 1e-4:
+            (gradient,) = torch.autograd.grad(value.sum(), x, materialize_grads=True)
+        else:
+            gradient = _gradient_in_range(value, scores, x, rows.scale)
+        size = length(gradient)
         # A length over itself is NaN where it is zero or not finite.
-        rows.sound_gradients = length.div_(length).nan_to_num_(0).add_(rows.sound_gradients)
-        self._step_gradients += 1
-        self._observe(rows, x.detach(), logits.detach())
+        rows.soundness = size.div_(size).nan_to_num_(-1).add_(rows.soundness)
+        self._observe(rows, x.detach(), scores.detach())
         return value.detach(), gradient.nan_to_num_(0, 0, 0)
 
-    def run(self, step: Step, rows: Rows, steps: int, *, exact: bool = False, on_grid: bool = False) -> Rows:
-        """Steps each row until it is `done`, `steps` are taken or, under a budget, its sample is broken.
+    def run(self, step: Callable[[R], None], rows: R, steps: int, *, exact: bool = False, on_grid: bool = False) -> R:
+        """Steps each row until it is `done`, `steps` are taken or the policy releases it; then tries where it ended.
 
         Args:
-            step: Advances the rows. It must not make the host wait: no `item()`, no branch on a tensor.
+            step: Advances the rows, by assigning new tensors to their fields.
             rows: Where to start.
             steps: The most steps for a row.
             exact: Keeps to full precision, for steps that must find the boundary itself.
             on_grid: Rounds each point of a minimising search to `levels`. Under a budget, points always are.
         """
-        if not len(rows) or not steps:
-            return rows
-        self.model.expect(len(rows) * steps)
-        self._network = self.model.exact if exact and not self.training else self.model.coarse
-        off_grid = self.space.eps is None and self.space.levels is not None and not on_grid
-        self._space = replace(self.space, levels=None) if off_grid else self.space
-        rows = rows[:]
-        rows.sound_gradients = rows.full(0)
-        on_cpu, cheap = self.best.is_cpu, 0 < self.model.anatomy.multiplications < 3e6
-        interval = math.gcd(steps, 10 if not on_cpu else 5 if cheap else 1)
-
-        def counted(live: Rows) -> None:
-            # A step has no branches, so each makes as many calls as the last.
-            self._step_calls = self._step_gradients = 0
-            step(live)
-
-        def review(live: Rows, real: Tensor) -> Tensor:
-            self.model.count(len(live) * interval)
-            return self._broken(live, real)
-
-        capture = self.model.fast and not self.model.random
-        stepping = partial(iterate, counted, rows, steps, check_every=interval, review=review, capture=capture)
-        rows = self.model.within_memory(lambda: stepping(capacity=self.model.capacity), len(rows))
-        ages = rows.age.to(self.calls.dtype)
-        self.calls.index_add_(0, rows.slot, ages, alpha=self._step_calls)
-        self.gradients.index_add_(0, rows.slot, ages, alpha=self._step_gradients)
-        self.sound_gradients.index_add_(0, rows.slot, rows.sound_gradients)
-        if not off_grid:
-            self._keep_best(rows)
+        rows = self._run(step, rows, steps, exact, on_grid, capture=False)
+        self.try_last(rows)
         return rows
 
-    def evaluate(self, rows: Rows, *, on_grid: bool = False) -> Rows:
+    def replay(
+        self, step: Callable[[R], None], rows: R, steps: int, *, exact: bool = False, on_grid: bool = False
+    ) -> R:
+        """As `run`, as a CUDA graph where that pays, and leaving the last point untried.
+
+        The step must do the same on the host every time: no `item()`, no branch on a tensor, no state but the rows.
+        """
+        return self._run(step, rows, steps, exact, on_grid, capture=self.model.networks.capturable)
+
+    def evaluate(self, rows: R, *, on_grid: bool = False) -> R:
         """Calls the model once at each row's `x`, in full precision."""
 
-        def step(r: Rows) -> None:
+        def step(r: R) -> None:
             self.logits(r, r.x)
 
-        return self.run(step, rows, 1, exact=True, on_grid=on_grid)
+        return self.replay(step, rows, 1, exact=True, on_grid=on_grid)
 
-    def submit(self, rows: Rows, x: Tensor) -> None:
+    def try_last(self, rows: Trajectories) -> None:
+        """A step ends on a point that the model has not seen."""
+        rows = self.restarted(rows if self.space.eps is None else self.unsolved(rows))
+        rows.x = self.space.project(rows.x, rows.clean)
+        self.evaluate(rows, on_grid=True)
+
+    def submit(self, rows: Trajectories, x: Tensor) -> None:
         """Hands the last points of unsolved samples to the referee, which saves calling the model on them twice."""
         open_rows = ~self.solved[rows.slot]
         slot = rows.slot[open_rows]
         self.best[slot] = self.space.snap(x[open_rows], rows.clean[open_rows])
-        self.unjudged[slot] = True
+        self.submitted[slot] = True
 
     def note(self, line: str) -> None:
         if line not in self.notes:
             self.notes.append(line)
 
-    def _score(self, rows: Rows, x: Tensor, margin: Tensor) -> Tensor:
-        if self.space.eps is None:
-            return torch.where(margin > rows.needed, self.space.distance(x, rows.clean), torch.inf)
-        return (rows.needed - margin).nan_to_num(torch.inf, torch.inf)
+    def _run(self, step: Callable[[R], None], rows: R, steps: int, exact: bool, on_grid: bool, capture: bool) -> R:
+        if not len(rows) or not steps:
+            return rows
+        networks = self.model.networks
+        networks.expect(len(rows) * steps)
+        off_grid = self.space.eps is None and self.space.domain.levels is not None and not on_grid
+        self._snapping = self.space.off_grid() if off_grid else self.space
+        rows = rows[:]
+        rows.calls = rows.soundness = rows.full(0)
+        interval = math.gcd(steps, 10 if not self.best.is_cpu else 5 if self.model.diagnosis.anatomy.is_cheap else 1)
 
-    def _observe(self, rows: Rows, x: Tensor, logits: Tensor) -> None:
-        self._step_calls += 1
-        rows.margin = self.goal.margin(logits, rows.anchor)
-        score = self._score(rows, x, rows.margin)
-        rows.best = choose(score < rows.score, x, rows.best)
-        rows.score = torch.minimum(score, rows.score)
+        def review(live: R, real: Tensor) -> Tensor:
+            self.model.count(len(live) * interval)
+            return self.policy.released(live, real, self._confirmed_cost)
 
-    def _confirmed_score(self, rows: Rows) -> Tensor:
-        """The score of each row's best point in full precision."""
-        if self._network is self.model.exact:
-            return rows.score
-        logits = self.model.logits(rows.best.view(-1, *self.shape), self.model.exact)
-        self.calls.index_add_(0, rows.slot, rows.full(1))
-        return self._score(rows, rows.best, self.goal.margin(logits, rows.anchor))
+        def stepped(capacity: int) -> R:
+            while True:
+                self._network = networks.exact if exact and self.policy.is_judged else networks.coarse
+                try:
+                    return iterate(step, rows, steps, capacity, check_every=interval, review=review, capture=capture)
+                except Exception as error:  # a faster form may fail in any way, on a batch that it was not checked on
+                    if isinstance(error, InputError) or not networks.retreat(isinstance(error, torch.OutOfMemoryError)):
+                        raise
+                    log.debug("A faster form of the model was given up: %r", error)
 
-    def _broken(self, live: Rows, real: Tensor) -> Tensor:
-        """Records the samples that `live` has broken within the budget, and says which rows they free."""
-        if self.space.eps is None or self.training:
-            return torch.zeros_like(real)
-        if live.score.min().item() < 0:
-            claims = ((live.score[:, 0] < 0) & real & ~self.solved[live.slot]).nonzero()[:, 0]
-            if len(claims):
-                score = self._confirmed_score(claimed := live[claims])
-                live.score.index_copy_(0, claims, score)
-                self._merge(claimed, score)
-        return self.solved[live.slot]
+        ended = self.model.batches.run(stepped, len(rows))
+        self.calls.index_add_(0, ended.slot, ended.calls)
+        self.soundness.index_add_(0, ended.slot, ended.soundness)
+        if off_grid:
+            return ended
+        if self.model.diagnosis.random and self.policy.is_judged:
+            # Within a budget, the point that looked best was only the luckiest.
+            ended.best = (
+                ended.best
+                if self.space.eps is None
+                else self.space.snap(self.space.project(ended.x, ended.clean), ended.clean)
+            )
+            self.policy.merge(tried := self.unsolved(ended) if self.space.eps else ended, self._confirmed_cost(tried))
+        else:
+            self.policy.keep(ended, self._confirmed_cost, self.margin_error * (self._network is not networks.exact))
+        return ended
 
-    def _keep_best(self, rows: Rows) -> None:
-        if self.space.eps is not None:
-            # A success counts once it is confirmed, and reduced precision may have hidden one in a near miss.
-            self._merge(rows, rows.score if self.training else rows.score.clamp_min(0))
-            if self.model.resolution and self._network is not self.model.exact and not self.training:
-                near = rows[(rows.score[:, 0] < 3 * self.blur[rows.slot]) & ~self.solved[rows.slot]]
-                if len(near):
-                    self._merge(near, self._confirmed_score(near))
-            return
-        rows = rows[(rows.score < self.score[rows.slot])[:, 0]]
-        if len(rows):
-            self._merge(rows, self._confirmed_score(rows))
+    def _observe(self, rows: Trajectories, x: Tensor, scores: Tensor) -> None:
+        rows.calls, rows.margin = rows.calls + getattr(self._network, "draws", 1), self.goal.margin(scores, rows.anchor)
+        cost = self.policy.cost_of(rows, x, rows.margin)
+        rows.best, rows.cost = choose(cost < rows.cost, x, rows.best), torch.minimum(cost, rows.cost)
 
-    def _merge(self, rows: Rows, score: Tensor) -> None:
-        winners = (score < self.score[rows.slot])[:, 0].nonzero()[:, 0]
-        if len(winners) > 1:
-            winners = winners[lowest_of_each(rows.slot[winners], score[winners])]
-        slot = rows.slot[winners]
-        self.best.index_copy_(0, slot, rows.best.index_select(0, winners))
-        self.score.index_copy_(0, slot, score[winners])
+    def _confirmed_cost(self, rows: Trajectories) -> Tensor:
+        exact, random = self.model.networks.exact, self.model.diagnosis.random
+        if not len(rows) or (self._network is exact and not random):
+            return rows.cost
+        found = measure(self.model, self.goal, rows.best.view(-1, *self.shape), rows.anchor, rows.verdict_margin, exact)
+        self.calls.index_add_(0, rows.slot, found.calls)
+        rows = rows[:]
+        rows.needed = rows.verdict_margin + 1.5 * found.error if random else rows.needed
+        return self.policy.cost_of(rows, rows.best, self.goal.margin(found.scores, rows.anchor))
+
+
+def _gradient_in_range(value: Tensor, scores: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+    """The gradient by way of a backward pass that float16 can hold, however far the loss has saturated."""
+    (upstream,) = torch.autograd.grad(value.sum(), scores, retain_graph=True, materialize_grads=True)
+    steepest, level = largest(upstream.flatten(1)).clamp_min(TINY), 256 / scale
+    seed = (upstream.flatten(1) / steepest * level).view_as(upstream)
+    return torch.autograd.grad(scores, x, seed, materialize_grads=True)[0] / level * steepest

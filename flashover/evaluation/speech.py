@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from flashover.attacks.speech import ClipResult, SpeechAttack
 from flashover.attacks.speech.prepared import PreparedRecogniser
-from flashover.attacks.speech.referee import FULL_SCALE
+from flashover.attacks.speech.result import FULL_SCALE
 from flashover.digests import digest
 from flashover.errors import InputError
 from flashover.evaluation.attacker import Attacker, Outcome, Sample

@@ -1,9 +1,11 @@
-"""What counts as fooling a classifier, as functions of its logits. All values are columns."""
+"""Making a classifier name a wrong class."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from flashover.goals.goal import Goal
 
 
 def others(logits: Tensor, anchor: Tensor) -> Tensor:
@@ -11,25 +13,32 @@ def others(logits: Tensor, anchor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """Leave the `anchor` class (untargeted), or reach it (targeted)."""
+class Classification(Goal):
+    """Leave the anchor's class or, if `targeted`, reach it. This is every attack's goal by default."""
 
-    targeted: bool
+    targeted: bool = False
 
-    def margin(self, logits: Tensor, anchor: Tensor) -> Tensor:
-        """Positive where the goal is met, by that many logits."""
-        return self._signed(others(logits, anchor).max(1, keepdim=True).values - logits.gather(1, anchor))
+    def margin(self, scores: Tensor, anchor: Tensor) -> Tensor:
+        return self._signed(others(scores, anchor).max(1, keepdim=True).values - scores.gather(1, anchor))
 
-    def log_odds(self, logits: Tensor, anchor: Tensor) -> Tensor:
-        """A monotone function of the cross-entropy, so with the same gradient direction, that never saturates."""
-        return self._signed(others(logits, anchor).logsumexp(1, keepdim=True) - logits.gather(1, anchor))
+    def aimed(self) -> Goal:
+        return type(self)(targeted=True)
 
-    def toward(self, logits: Tensor, anchor: Tensor, rival: Tensor) -> Tensor:
-        """The lead of one `rival` class over the anchor; the plain margin when targeted."""
-        return self.margin(logits, anchor) if self.targeted else logits.gather(1, rival) - logits.gather(1, anchor)
+    def met(self, scores: Tensor, anchor: Tensor, lead: Tensor | None = None) -> Tensor:
+        # A clean tie goes to the class that the model names.
+        if lead is None:
+            return (self.predict(scores)[:, None] == anchor) == self.targeted
+        return super().met(scores, anchor, lead)
 
-    def met_by(self, prediction: Tensor, anchor: Tensor) -> Tensor:
-        return (prediction == anchor) == self.targeted
+    def loss(self, scores: Tensor, anchor: Tensor) -> Tensor:
+        """The log-odds, whose gradient has the direction of the cross-entropy's and never saturates."""
+        return self._signed(others(scores, anchor).logsumexp(1, keepdim=True) - scores.gather(1, anchor))
+
+    def rivals(self, scores: Tensor, anchor: Tensor, count: int) -> Tensor:
+        return others(scores, anchor).topk(1 if self.targeted else min(count, scores.shape[1] - 1)).indices
+
+    def toward(self, scores: Tensor, anchor: Tensor, rival: Tensor) -> Tensor:
+        return self.margin(scores, anchor) if self.targeted else scores.gather(1, rival) - scores.gather(1, anchor)
 
     def _signed(self, lead: Tensor) -> Tensor:
         return -lead if self.targeted else lead

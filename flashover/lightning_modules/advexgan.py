@@ -15,7 +15,7 @@ from flashover.attacks import Audit, PreparedModel
 from flashover.attacks.generator import COLLAPSED_BELOW, strength
 from flashover.errors import InputError, require
 from flashover.evaluation.tensors import TensorAttacker
-from flashover.goals.classification import Goal
+from flashover.goals import Classification
 from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, RunSchedule, scheduled
@@ -128,7 +128,7 @@ class AdvExGAN(ClassifierModule):
         """One value a sample. `anchors` are the labels, or the targets."""
         targeted = self.target is not None
         if self.loss == "margin":
-            fooling = F.relu(self.confidence - Goal(targeted).margin(logits.float(), anchors[:, None]))[:, 0]
+            fooling = F.relu(self.confidence - Classification(targeted).margin(logits.float(), anchors[:, None]))[:, 0]
         else:
             likelihood = logits.float().softmax(1).gather(1, anchors[:, None])[:, 0]
             fooling = 1 - likelihood if targeted else likelihood

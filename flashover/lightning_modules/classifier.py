@@ -14,7 +14,7 @@ from flashover.evaluation.summary import summarise
 from flashover.lightning_modules.base import FlashoverModule
 from flashover.models import checks
 from flashover.models.isolation import isolated
-from flashover.networks.outputs import logits_in
+from flashover.networks.outputs import LogitReader
 
 
 class ClassifierModule(FlashoverModule):
@@ -23,11 +23,12 @@ class ClassifierModule(FlashoverModule):
     def __init__(self, network: nn.Module, mixed_precision: bool) -> None:
         super().__init__(mixed_precision)
         self.network = network
+        self._logits = LogitReader()
         self._classes: int | None = None
         self._evaluators: list[Evaluator] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return logits_in(self.network(inputs), len(inputs))
+        return self._logits(self.network, inputs)
 
     def classes(self, inputs: Tensor) -> int:
         """The number of outputs, found by a first pass that also shows whether the network fits the data."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from flashover import lightning_adapter as adapter
 from flashover.attacks import PGD, BudgetAttack, PreparedModel
 from flashover.callbacks import LastCheckpoint
-from flashover.engine.rows import Rows
+from flashover.engine.rows import Trajectories
 from flashover.errors import require
 from flashover.evaluation.tensors import TensorAttacker
 from flashover.lightning_modules.base import explaining_memory
@@ -107,7 +107,7 @@ class Victim(ClassifierModule):
         if self.trades is None:
             return attack.perturb(self._attacked, inputs, labels, seed)
 
-        def divergence(logits: Tensor, rows: Rows) -> Tensor:
+        def divergence(logits: Tensor, rows: Trajectories) -> Tensor:
             return _divergence(rows.clean_logits, logits)
 
         return attack.perturb(self._attacked, inputs, labels, seed, divergence)

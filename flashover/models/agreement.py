@@ -9,8 +9,8 @@ from torch import Tensor
 
 from flashover import randomness
 from flashover.models import rounding
+from flashover.models.remedies import Network
 
-Network = Callable[[Tensor], Tensor]
 log = logging.getLogger(__name__)
 
 
@@ -28,8 +28,10 @@ class Agreement:
     def built(self, build: Callable[[], Network], precise: bool) -> Network | None:
         """The candidate, if it can be built and agrees: to rounding if `precise`, else well enough to steer by."""
         try:
-            self._expected = expected, expected_gradient = self._expected or self._logits_and_gradient(self._judge)
-            logits, gradient = self._logits_and_gradient(network := build())
+            self._expected = expected, expected_gradient = self._expected or scores_and_gradient(
+                self._judge, self._probe
+            )
+            logits, gradient = scores_and_gradient(network := build(), self._probe)
         except Exception as error:  # any network may refuse any of the changes
             log.debug("A faster copy of the model failed: %r", error)
             return None
@@ -38,7 +40,12 @@ class Agreement:
         alignment = F.cosine_similarity(gradient, expected_gradient, eps=1e-30).mean()
         return network if close and alignment > (0.99 if precise else 0.9) else None
 
-    def _logits_and_gradient(self, network: Network) -> tuple[Tensor, Tensor]:
-        inputs = self._probe.clone().requires_grad_()
-        logits = network(inputs.clone())
-        return logits.detach(), torch.autograd.grad(logits[:, :2].diff().sum(), inputs)[0].flatten(1)
+
+def scores_and_gradient(network: Network, probe: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores, and the gradient of the first less the second; zero if there is none. Both are flat."""
+    inputs = probe.clone().requires_grad_()
+    scores = network(inputs.clone()).flatten(1)
+    if not scores.requires_grad:
+        return scores, torch.zeros_like(probe).flatten(1)
+    lead = scores[:, 0] - scores[:, 1:2].sum(1)
+    return scores.detach(), torch.autograd.grad(lead.sum(), inputs, materialize_grads=True)[0].flatten(1)

@@ -23,8 +23,10 @@ def check_inputs(inputs: Tensor, bounds: tuple[float, float]) -> None:
     if not torch.equal(extremes.clamp(*bounds), extremes):
         check_finite(inputs)
         raise InputError(
-            f"Inputs range from {inputs.min():.4g} to {inputs.max():.4g}, outside the bounds {bounds}. If they are "
-            "normalised, move the normalisation into the network (flashover.networks.Normalised); else set `bounds`."
+            f"Inputs range from {inputs.min():.4g} to {inputs.max():.4g}, outside the bounds {bounds}. If the loader "
+            "has normalised them, give its `mean` and `std` to the AttackCallback, or pass pixels to "
+            "`Normalised(model, mean, std)`, so that eps is in pixel units. Wider bounds would shrink the budget, and "
+            "suit only data that were never in [0, 1]."
         )
 
 
@@ -40,7 +42,7 @@ def fitting(inputs: Tensor) -> Iterator[None]:
         yield
     except (InputError, torch.OutOfMemoryError):
         raise
-    except (RuntimeError, AssertionError, ValueError) as error:
+    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
         shape = tuple(inputs.shape[1:])
         raise InputError(f"The network does not fit the data ({inputs.dtype}, shape {shape}): {error}") from error
 
@@ -53,7 +55,7 @@ def check_logits(logits: Tensor) -> None:
 
 def checked_classes(classes: Tensor, logits: Tensor, what: str) -> Tensor:
     """`classes` as a column on the logits' device."""
-    classes, (samples, count) = torch.as_tensor(classes, device=logits.device), logits.shape
+    classes, (samples, count) = torch.as_tensor(classes, device=logits.device), logits.shape[:2]
     require(
         classes.shape in ((samples,), (samples, 1)),
         f"The {what} have shape {tuple(classes.shape)}; expected one class index for each of the {samples} inputs.",

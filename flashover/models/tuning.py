@@ -1,10 +1,7 @@
 """Faster copies of a network: frozen, BatchNorm folded, channels-last, and in reduced precision."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,56 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from flashover.models.anatomy import Anatomy
 from flashover.models.kernels import Dense, PackedConv, WaveformConv
 from flashover.models.precision import mixed, native_bfloat16
 from flashover.models.subpixel import SubpixelConv
 
-_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Linear)
 _KERNELS: tuple[Any, ...] = (Dense, SubpixelConv, PackedConv, WaveformConv)
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
-
-
-@dataclass
-class Anatomy:
-    """What one forward pass shows of a network. Modules go by name; costs are for one sample."""
-
-    layers: list[str] = field(default_factory=list)
-    foldable: dict[str, str] = field(default_factory=dict)
-    multiplications: int = 0
-    activations: int = 0
-
-
-@contextmanager
-def dissecting(network: nn.Module, samples: int) -> Iterator[Anatomy]:
-    """Watches one forward pass of `network` on that many samples."""
-    anatomy, calls = Anatomy(), Counter[str]()
-    latest: dict[str, Tensor] = {}
-
-    def after_layer(name: str, layer: Any, _: object, output: Tensor) -> None:
-        calls[name] += 1
-        anatomy.activations += output.numel() // samples
-        anatomy.multiplications += output.numel() * layer.weight[0].numel() // samples
-        if type(layer) in _LAYERS and "weight" in layer._parameters:
-            anatomy.layers.append(name)
-            latest.clear()
-            if not isinstance(layer, nn.Linear) or output.ndim == 2:
-                latest[name] = output
-
-    def before_norm(name: str, norm: Any, inputs: tuple[Tensor, ...]) -> None:
-        calls[name] += 1
-        for layer, output in latest.items():
-            if inputs and inputs[0] is output and norm.running_mean is not None:
-                anatomy.foldable[layer] = name
-
-    with ExitStack() as hooks:
-        for name, module in network.named_modules():
-            if isinstance(module, _LAYERS):
-                hooks.enter_context(module.register_forward_hook(partial(after_layer, name)))
-            elif type(module) in _NORMS:
-                hooks.enter_context(module.register_forward_pre_hook(partial(before_norm, name)))
-        yield anatomy
-    anatomy.foldable = {layer: norm for layer, norm in anatomy.foldable.items() if calls[layer] == calls[norm] == 1}
-    anatomy.layers = list(dict.fromkeys(anatomy.layers))
 
 
 def reduced_precision(device: torch.device, anatomy: Anatomy) -> torch.dtype | None:
@@ -70,14 +23,14 @@ def reduced_precision(device: torch.device, anatomy: Anatomy) -> torch.dtype | N
         return None
     if device.type == "cuda":
         return torch.float16 if torch.cuda.get_device_capability(device)[0] >= 7 else None
-    return torch.bfloat16 if native_bfloat16(device) and anatomy.multiplications > 3e6 else None
+    return torch.bfloat16 if native_bfloat16(device) and not anatomy.is_cheap else None
 
 
 def tune(
     network: nn.Module, anatomy: Anatomy, *, fold: bool, channels_last: bool, half: torch.dtype | None
 ) -> Callable[[Tensor], Any]:
     """A copy that shares every weight it does not change. The caller checks that it agrees with the original."""
-    tuned = _frozen_twin(network, {})
+    tuned = frozen_twin(network)
     layers: dict[str, Any] = {name: tuned.get_submodule(name) for name in anatomy.layers}
     if fold:
         for name, norm in anatomy.foldable.items():
@@ -105,13 +58,15 @@ def tune(
     return mixed(ordered[0].weight.device.type, half, cache=False)(tuned.__call__)
 
 
-def _frozen_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
+def frozen_twin(module: nn.Module, twins: dict[nn.Module, nn.Module] | None = None) -> nn.Module:
+    """A copy of the modules round the same weights, which take no gradient."""
+    twins = {} if twins is None else twins
     if module not in twins:
         twin = twins[module] = object.__new__(type(module))
         state = {name: copy.copy(part) if isinstance(part, dict) else part for name, part in vars(module).items()}
         state.pop("_compiled_call_impl", None)
         state["_parameters"] = {name: p if p is None else p.detach() for name, p in module._parameters.items()}
-        state["_modules"] = {name: m if m is None else _frozen_twin(m, twins) for name, m in module._modules.items()}
+        state["_modules"] = {name: m if m is None else frozen_twin(m, twins) for name, m in module._modules.items()}
         vars(twin).update(state)
     return twins[module]
 

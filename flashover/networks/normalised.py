@@ -1,12 +1,12 @@
 """Normalisation inside the network, so that attacks work in pixel units."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flashover.errors import InputError, require
-from flashover.networks.outputs import logits_in
 
 # MNIST's statistics for one channel, CIFAR-10's for three.
 _STATISTICS = {1: ((0.1307,), (0.3081,)), 3: ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))}
@@ -46,8 +46,8 @@ class Normalised(nn.Module):
         self.mean, self.std = list(mean), list(std)
         self.normalise, self.network = Normalise(mean, std), network
 
-    def forward(self, x: Tensor) -> Tensor:
-        return logits_in(self.network(self.normalise(x)), len(x))
+    def forward(self, x: Tensor) -> Any:
+        return self.network(self.normalise(x))
 
 
 class ImageClassifier(nn.Module):

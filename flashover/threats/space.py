@@ -1,66 +1,49 @@
 """The set of inputs that an attack may return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from flashover.threats import norms
-from flashover.threats.norms import Norm
+from flashover.metrics.evidence import with_rounding
+from flashover.threats.domain import Domain
+from flashover.threats.norm import Norm
 
 
 @dataclass(frozen=True)
 class Space:
-    """A box, cut by a ball round each clean input when `eps` is set, and by a grid when `levels` is."""
+    """A domain, cut by a ball round each clean input when `eps` is set."""
 
     norm: Norm
     eps: float | None
-    bounds: tuple[float, float]
-    levels: int | None
+    domain: Domain
 
     @property
-    def width(self) -> float:
-        return self.bounds[1] - self.bounds[0]
+    def limit(self) -> float:
+        assert self.eps is not None
+        return with_rounding(self.eps, self.domain.magnitude)
+
+    def off_grid(self) -> "Space":
+        return replace(self, domain=self.domain.off_grid())
 
     def clip(self, x: Tensor) -> Tensor:
-        return x.clamp(*self.bounds)
+        return self.domain.clip(x)
 
     def distance(self, x: Tensor, clean: Tensor) -> Tensor:
-        return norms.size(x - clean, self.norm)
+        return self.norm.size(x - clean)
 
     def project(self, x: Tensor, clean: Tensor) -> Tensor:
         """Into the ball and the box."""
-        assert self.eps is not None
-        return norms.project(x - clean, self.eps, self.norm).add_(clean).clamp_(*self.bounds)
-
-    def round(self, x: Tensor) -> Tensor:
-        """The nearest grid point, bit for bit what reading an image file gives."""
-        assert self.levels is not None
-        top, low = self.levels - 1, self.bounds[0]
-        return ((x - low) * (top / self.width)).round().clamp(0, top) / top * self.width + low
+        if self.eps is None:
+            return self.clip(x)
+        return self.domain.clip_(clean + self.norm.project(x - clean, self.eps))
 
     def snap(self, x: Tensor, clean: Tensor) -> Tensor:
         """A grid point near `x` that stays inside the budget."""
-        if self.levels is None:
+        if self.domain.levels is None:
             return x
-        rounded = self.round(x)
-        if self.eps is None:
-            return rounded
-        limit, delta = norms.with_rounding(self.eps, self.bounds), x - clean
-        if self.norm == "linf":
-            too_far = (rounded - clean).abs() > limit
-            return self.round(rounded - too_far * (rounded - clean).sign() * (self.width / (self.levels - 1)))
-        scale = torch.zeros_like(clean[:, :1])
-        for halving in range(9):
-            trial = scale + 0.5**halving
-            scale = torch.where(self.distance(self.round(clean + trial * delta), clean) <= limit, trial, scale)
-        return self.round(clean + scale * delta)
+        return self.domain.round(x) if self.eps is None else self.norm.snap(x, clean, self.domain, self.limit)
 
     def holds(self, x: Tensor, clean: Tensor) -> Tensor:
-        """A column that is true where `x` is finite, in the box, within the budget and on the grid."""
-        inside = (self.clip(x) == x).all(1, keepdim=True)
-        if self.eps is not None:
-            inside &= self.distance(x, clean) <= norms.with_rounding(self.eps, self.bounds)
-        if self.levels is not None:
-            inside &= self.distance(self.round(x), x) == 0
-        return inside
+        """A column that is true where `x` is in the domain and within the budget."""
+        inside = self.domain.holds(x)
+        return inside if self.eps is None else inside & (self.distance(x, clean) <= self.limit)

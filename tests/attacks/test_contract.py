@@ -36,7 +36,7 @@ ATTACKS = [
     MinimumNorm("linf", effort=0.5),
     MinimumNorm("l1", effort=0.5),
 ]
-every_attack = pytest.mark.parametrize("attack", ATTACKS, ids=lambda a: f"{type(a).__name__}-{a.space.norm}")
+every_attack = pytest.mark.parametrize("attack", ATTACKS, ids=lambda a: f"{type(a).__name__}-{a.space.norm.name}")
 
 
 @every_attack
@@ -45,7 +45,7 @@ def test_every_row_of_a_result_is_true(attack, levels, model, digits):
     inputs, labels = digits[0][:16], digits[1][:16].clone()
     labels[0] = (labels[0] + 1) % 10
     result = replace(attack, levels=levels)(model, inputs, labels)
-    order = {"linf": torch.inf, "l2": 2, "l1": 1}[attack.space.norm]
+    order = {"linf": torch.inf, "l2": 2, "l1": 1}[attack.space.norm.name]
     distances = (result.adversarial - inputs).flatten(1).norm(order, dim=1)
     one_at_a_time = torch.cat([model(x[None]) for x in result.adversarial]).argmax(1)
 
@@ -178,13 +178,12 @@ def test_a_point_on_the_boundary_is_no_success():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda x, y: ((x - 0.13) / 0.31, y), "normalised"),
+        (lambda x, y: ((x - 0.13) / 0.31, y), "`mean` and `std`"),
         (lambda x, y: (x.index_fill(0, torch.tensor([3]), torch.nan), y), "Input 3 .* NaN"),
         (lambda x, y: (x, y + 5), "10 outputs"),
         (lambda x, y: (x, y - 1), "range from -1"),
         (lambda x, y: (x, y[:5]), "one class index for each"),
         (lambda x, y: (x.expand(-1, 3, -1, -1), y), "does not fit the data"),
-        (lambda x, y: (x.double(), y), "does not fit the data"),
         (lambda x, y: ((255 * x).byte(), y), "float"),
         (lambda x, y: (x.bfloat16(), y), "too coarse"),
         (lambda x, y: (x[:0], y[:0]), "nothing to attack"),

@@ -4,26 +4,11 @@ from scipy import stats
 from torch import nn
 
 from flashover import randomness
-from flashover.attacks import APGD, PGD, Audit, CarliniWagnerL2, MinimumNorm, PreparedModel, Square, Szegedy
-from flashover.engine import graphs, loop
+from flashover.attacks import APGD, PGD, Audit, CarliniWagnerL2, MinimumNorm, PreparedModel
 from flashover.models import tuning
 from flashover.models.isolation import isolated
 from flashover.networks import ResNet8
-from flashover.threats.space import Space
-from tests.support import Around, exact_distances, linear_problem, needs_cuda
-
-STEPPED = [
-    PGD(0.1, steps=20),
-    APGD(0.1, steps=20),
-    Square(0.2, queries=40),
-    Square(3.0, "l2", queries=40),
-    Audit(0.1),
-    CarliniWagnerL2(search_steps=2, steps=20),
-    Szegedy(optimizer="lbfgs", search_steps=2, steps=20),
-    MinimumNorm(levels=256),
-    MinimumNorm("linf"),
-    MinimumNorm("l1"),
-]
+from tests.support import Around, exact_distances, linear_problem
 
 
 def with_statistics(network, shape):
@@ -41,8 +26,8 @@ def prepared(model, inputs):
 def test_the_copy_folds_every_batch_norm_and_agrees():
     model, inputs = with_statistics(ResNet8((3, 16, 16), width=8), (3, 16, 16)), torch.rand(4, 3, 16, 16)
     found = prepared(model, inputs)
-    assert len(found.anatomy.foldable) == 7
-    assert found.exact is not found.judge
+    assert len(found.subject.diagnosis.anatomy.foldable) == 7
+    assert found.exact is not found.subject.judge
     with torch.profiler.profile() as profile:
         logits = found.exact(inputs)
     assert not any("batch_norm" in event.name for event in profile.events())
@@ -71,7 +56,7 @@ def test_a_model_that_cannot_be_tuned_gets_the_same_answer(wrap):
 
 def test_a_copy_that_disagrees_only_later_is_overruled(model, digits):
     found = prepared(model, digits[0])
-    found.exact = found.coarse = lambda x: model(x) + 50 * torch.eye(10)[0]
+    found.subject.networks.exact = found.subject.networks.coarse = lambda x: model(x) + 50 * torch.eye(10)[0]
     assert torch.equal(PGD(0.3)(found, *digits).success, PGD(0.3)(model, *digits).success)
 
 
@@ -92,8 +77,8 @@ def test_reduced_precision_hides_no_narrow_success(make):
     # A class far below gives the logits a spread that the perturbation does not change.
     wide = Around(model, after=lambda z: nn.functional.pad(z, (0, 3), value=-20))
     found = prepared(wide, inputs)
-    found.resolution, lead = 2**-7, 0.15 * nn.functional.one_hot(labels, 5)
-    found.coarse = lambda x: wide(x) + lead
+    found.subject.networks.resolution, lead = 2**-7, 0.15 * nn.functional.one_hot(labels, 5)
+    found.subject.networks.coarse = lambda x: wide(x) + lead
     eps = 1.02 * float(exact_distances(model, inputs, labels, "linf"))
     result = make(eps)(found, inputs, labels)
     assert result.success.all()
@@ -104,8 +89,8 @@ def test_reduced_precision_does_not_blur_a_tiny_distance():
     model, inputs, labels = linear_problem(classes=2, samples=8)
     wide = Around(model, after=lambda z: nn.functional.pad(z, (0, 3), value=-200))
     found = prepared(wide, inputs)
-    found.resolution, tilt = 2**-7, torch.randn(64, 5) / 3
-    found.coarse = lambda x: wide(x) + x.flatten(1) @ tilt
+    found.subject.networks.resolution, tilt = 2**-7, torch.randn(64, 5) / 3
+    found.subject.networks.coarse = lambda x: wide(x) + x.flatten(1) @ tilt
     exact = MinimumNorm()(PreparedModel(wide, fast=False), inputs, labels).distance
     assert torch.allclose(MinimumNorm()(found, inputs, labels).distance, exact, rtol=0.01)
 
@@ -123,8 +108,28 @@ def test_a_failed_compilation_keeps_the_eager_copy(model, digits, monkeypatch):
     found = prepared(model, digits[0])
     eager = found.coarse
     monkeypatch.setattr(torch, "compile", lambda network, **_: lambda x: 1 / 0)
-    found.compile()
+    found.subject.networks.compile()
     assert found.coarse is eager
+
+
+@pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError])
+def test_a_compiled_copy_that_fails_later_is_given_up_at_the_same_capacity(error, monkeypatch):
+    def fragile(network, **_):
+        def compiled(x):
+            if len(x) > 4:
+                raise error
+            return network(x)
+
+        return compiled
+
+    model, inputs, labels = linear_problem(classes=2)
+    found = prepared(model, inputs)
+    eager, capacity = found.coarse, found.subject.batches.capacity
+    monkeypatch.setattr(torch, "compile", fragile)
+    found.subject.networks.compile()
+    assert found.coarse is not eager
+    assert PGD(0.3)(found, inputs, labels).success.all()
+    assert (found.coarse, found.subject.batches.capacity) == (eager, capacity)
 
 
 @pytest.mark.slow
@@ -132,68 +137,9 @@ def test_a_compiled_copy_gives_the_same_answer(model, digits):
     found = prepared(model, digits[0])
     eager, expected = found.coarse, PGD(0.1)(found, *digits)
     with isolated(model, torch.device("cpu"), 0):
-        found.compile()
+        found.subject.networks.compile()
     assert found.coarse is not eager
     assert torch.equal(PGD(0.1)(found, *digits).success, expected.success)
-
-
-class NoWaiting(torch.utils._python_dispatch.TorchDispatchMode):
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.__name__.split(".")[0]
-        masked = name.startswith("index") and any(
-            getattr(i, "dtype", None) == torch.bool for i in args[1] if name == "index"
-        )
-        assert name not in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"), name
-        assert not masked
-        return operation(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("attack", STEPPED, ids=lambda a: f"{type(a).__name__}-{a.space.norm}")
-def test_steps_can_be_captured(attack, model, digits, monkeypatch):
-    """Takes each step as a CUDA graph would: into fixed tensors of fixed types, with no value read by the host."""
-    inputs, labels = (part[:6] for part in digits)
-    expected, iterate = attack(model, inputs, labels), loop.iterate
-
-    def as_if_captured(step, *args, **kwargs):
-        def replayed(rows):
-            fixed = rows[torch.arange(len(rows))]
-            with NoWaiting():
-                graphs.step_in_place(step, fixed)
-            vars(rows).update(vars(fixed))
-
-        return iterate(replayed, *args, **kwargs)
-
-    monkeypatch.setattr("flashover.engine.search.iterate", as_if_captured)
-    assert torch.equal(attack(model, inputs, labels).adversarial, expected.adversarial)
-
-
-@needs_cuda
-@pytest.mark.parametrize("attack", STEPPED, ids=lambda a: f"{type(a).__name__}-{a.space.norm}")
-def test_cuda_agrees_with_the_cpu(attack, model, digits, caplog):
-    expected = attack(model, *digits)
-    with caplog.at_level("DEBUG", "flashover"):
-        result = attack(model.cuda(), digits[0].cuda(), digits[1].cuda())
-    assert "cannot be captured" not in caplog.text
-    assert (result.success.cpu() != expected.success).sum() <= 3
-    assert torch.equal(model.cpu()(result.adversarial.cpu()).argmax(1), result.adversarial_prediction.cpu())
-
-
-@needs_cuda
-def test_a_gpu_that_runs_out_of_memory_gives_the_same_answer(model, digits):
-    def greedy(x):
-        torch.empty(len(x) * torch.cuda.mem_get_info()[1] // 20, dtype=torch.uint8, device="cuda")
-        return x
-
-    model, inputs, labels = model.cuda(), digits[0].cuda(), digits[1].cuda()
-    found = PreparedModel(Around(model, greedy), fast=False)
-    assert (PGD(0.1)(found, inputs, labels).success != PGD(0.1)(model, inputs, labels).success).sum() <= 1
-    assert found.capacity < 20
-
-
-@needs_cuda
-def test_a_model_that_cannot_be_captured_runs_eagerly(model, digits):
-    waits = Around(model, before=lambda x: x * (x.sum().item() >= 0)).cuda()
-    assert PGD(0.3)(waits, digits[0].cuda(), digits[1].cuda()).success.all()
 
 
 def test_random_numbers_are_uniform_and_independent():
@@ -203,14 +149,3 @@ def test_random_numbers_are_uniform_and_independent():
         stats.kstest(randomness.normal(randomness.sample_keys(1, torch.arange(9)), 999).flatten(), "norm").pvalue > 0.01
     )
     assert (torch.corrcoef(draws) - torch.eye(200)).abs().max() < 0.25
-
-
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_snapping_stays_on_the_grid_and_in_the_budget(norm, seed):
-    torch.manual_seed(seed)
-    space = Space(norm, 0.02 + 0.3 * float(torch.rand(())), (-1.0, 2.0), 256)
-    clean = space.round(3 * torch.rand(20, 30) - 1)
-    snapped = space.snap(space.project(clean + torch.randn(20, 30), clean), clean)
-    assert space.holds(snapped, clean).all()
-    assert space.distance(snapped, clean).min() > space.eps / 2

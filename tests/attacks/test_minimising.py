@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -77,16 +75,31 @@ def test_carlini_wagner_needs_no_finish_to_come_close():
     assert (result.distance <= 1.2 * exact_distances(model, inputs, labels) + 0.01).all()
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "box"), [*itertools.product(["adam", "lbfgs"], ["projection", "clamp", "sigmoid"])]
-)
-def test_each_form_of_szegedy_works_unaided(optimizer, box, model, digits):
-    inputs, labels = (part[:12] for part in digits)
-    attack = Szegedy(optimizer=optimizer, box=box, finish=False)
-    result = attack(model, inputs, labels, targets=(labels + 1) % 10)
-    reference = MinimumNorm()(model, inputs, labels, targets=(labels + 1) % 10)
-    assert result.success.all()
-    assert result.distance.mean() < (2 if (optimizer, box) == ("lbfgs", "sigmoid") else 1.4) * reference.distance.mean()
+@pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
+@pytest.mark.parametrize("box", ["projection", "clamp", "sigmoid"])
+@pytest.mark.parametrize("first_pixel", [0.5, 0.99], ids=["free", "at the bound"])
+def test_each_form_of_szegedy_comes_as_close_as_its_objectives_minimum(optimizer, box, first_pixel):
+    """The objective is convex here, so SciPy finds its minimum. No success can be nearer than the boundary."""
+    clean, weight, c = np.array([first_pixel, 0.2, 0.6]), np.array([30.0, 20.0, -10.0]), 8
+
+    def least(objective, **more):
+        box_left = [(-x, 1 - x) for x in clean]
+        return np.linalg.norm(minimize(objective, weight / 5000, method="SLSQP", bounds=box_left, tol=1e-12, **more).x)
+
+    boundary = least(lambda d: d @ d, constraints={"type": "ineq", "fun": lambda d: weight @ d - 6})
+    minimum = least(lambda d: c * np.linalg.norm(d) + np.logaddexp(0, 6 - weight @ d))
+    inputs = torch.tensor(clean)[None]
+    attack = Szegedy(c, optimizer, box, steps=300, rate=0.02 if box == "sigmoid" else 0.004)
+    result = attack(lambda x: (x - inputs) @ torch.tensor(weight) - 6, inputs, targets=torch.tensor([1]))
+    assert boundary < minimum < 1.25 * boundary
+    assert boundary <= result.distance <= 1.05 * minimum
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
+def test_szegedy_finds_a_c_that_fools_a_real_network_unaided(optimizer, model, digits):
+    inputs, labels = (part[:6] for part in digits)
+    result = Szegedy(optimizer=optimizer, finish=False)(model, inputs, labels, targets=(labels + 1) % 10)
+    assert torch.equal(model(result.adversarial).argmax(1), (labels + 1) % 10)
 
 
 def test_szegedy_with_too_large_a_fixed_c_fails_and_says_so(model, digits):

@@ -1,14 +1,25 @@
 """Step sizes that fall with a row's age."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-def cosine(age: Tensor, steps: int, first: float, last: float) -> Tensor:
-    return last + (first - last) / 2 * (1 + torch.cos(age * (math.pi / max(1, steps - 1))))
+class Annealing(NamedTuple):
+    """A run of `steps`, whose size goes from `first` to `last`."""
 
+    steps: int
+    first: float
+    last: float
 
-def geometric(age: Tensor, steps: int, first: float, last: float) -> Tensor:
-    return first * torch.exp(age * (math.log(last / first) / max(1, steps - 1)))
+    def cosine(self, age: Tensor) -> Tensor:
+        return self.last + (self.first - self.last) / 2 * (1 + torch.cos(age * (math.pi / max(1, self.steps - 1))))
+
+    def geometric(self, age: Tensor) -> Tensor:
+        return self.first * torch.exp(age * (math.log(self.last / self.first) / max(1, self.steps - 1)))
+
+    def times(self, factor: float, least: int = 2) -> "Annealing":
+        """With that many times the steps."""
+        return self._replace(steps=max(least, round(self.steps * factor)))

@@ -5,50 +5,60 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from flashover.engine.rows import Rows
+from flashover.engine.policies import RowLoss
+from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
-from flashover.threats import norms
-
-RowLoss = Callable[[Tensor, Rows], Tensor]
+from flashover.threats.vectors import direction
 
 
-def cross_entropy(search: Search) -> RowLoss:
-    return lambda logits, rows: search.goal.log_odds(logits, rows.anchor)
+class Ascents(Trajectories):
+    highest_loss: Tensor
+    momentum: Tensor
+
+
+def goal_loss(search: Search) -> RowLoss:
+    """For a classifier, the cross-entropy."""
+    return lambda scores, rows: search.goal.loss(scores, rows.anchor)
+
+
+def goal_margin(search: Search) -> RowLoss:
+    return lambda scores, rows: search.goal.margin(scores, rows.anchor)
 
 
 def rival_margin(search: Search) -> RowLoss:
-    return lambda logits, rows: search.goal.toward(logits, rows.anchor, rows.rival)
+    return lambda scores, rows: search.goal.toward(scores, rows.anchor, rows.rival)
 
 
-def start_at_random(search: Search, rows: Rows) -> Rows:
+def start_at_random(search: Search, rows: Trajectories, radius: Tensor | float | None = None) -> Trajectories:
+    """Within `radius`, by default the budget."""
     space = search.space
-    assert space.eps is not None
-    rows.x = space.clip(rows.clean + space.eps * norms.random_in_ball(rows.key, rows.clean.shape[1], space.norm))
+    radius = (space.eps or 0) if radius is None else radius
+    rows.x = space.clip(rows.clean + space.norm.random_point(rows.key, rows.clean.shape[1]) * radius)
     return rows
 
 
 def ascend(
     search: Search,
-    rows: Rows,
+    start: Trajectories,
     loss: RowLoss,
     steps: int,
     step_size: Callable[[Tensor], Tensor | float],
     *,
     momentum: float = 0.0,
     exact: bool = False,
-) -> Rows:
-    """Takes steepest steps of `step_size(age)`, and leaves in `peak` the highest loss that each row saw."""
+) -> Ascents:
+    """Takes steepest steps of `step_size(age)`."""
     space = search.space
 
-    def step(r: Rows) -> None:
-        value, gradient = search.gradient(r, r.x, lambda logits: loss(logits, r))
-        r.peak = torch.maximum(r.peak, value)
+    def step(r: Ascents) -> None:
+        value, gradient = search.gradient(r, r.x, lambda scores: loss(scores, r))
+        r.highest_loss = torch.maximum(r.highest_loss, value)
         if momentum:
-            r.heading = gradient = norms.unit(gradient, "l2").lerp(r.heading, momentum)
-        r.x = space.project(norms.steepest(gradient, space.norm).mul_(step_size(r.age)).add_(r.x), r.clean)
+            r.momentum = gradient = direction(gradient).lerp(r.momentum, momentum)
+        r.x = space.project((space.norm.steepest(gradient) * step_size(r.age)).add_(r.x), r.clean)
 
-    rows = rows[:]
-    rows.peak = rows.full(-torch.inf)
+    rows = Ascents.of(start)
+    rows.highest_loss = rows.full(-torch.inf)
     if momentum:
-        rows.heading = torch.zeros_like(rows.clean)
-    return search.run(step, rows, steps, exact=exact)
+        rows.momentum = torch.zeros_like(rows.clean)
+    return search.replay(step, rows, steps, exact=exact)

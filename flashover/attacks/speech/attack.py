@@ -14,21 +14,36 @@ from flashover.attacks.speech.alignments import Alignment, align, spelled_out
 from flashover.attacks.speech.decoding import Decoder
 from flashover.attacks.speech.losses import LOSSES, Frames, LossName, Scores, default_kappa
 from flashover.attacks.speech.prepared import PreparedRecogniser
-from flashover.attacks.speech.referee import SpeechGoal, sixteen_bit
-from flashover.attacks.speech.result import Clip, ClipResult, verdict
+from flashover.attacks.speech.result import Clip, ClipResult, sixteen_bit, verdict
+from flashover.attacks.speech.transcription import Transcription
 from flashover.engine.loop import iterate
-from flashover.engine.rows import Rows
 from flashover.errors import InputError, require
 from flashover.models.isolation import isolated
 from flashover.models.memory import within_memory
 from flashover.networks.recognisers import Recogniser
 from flashover.settings import Settings
-from flashover.threats import norms
+from flashover.threats import Norm, as_norm
+from flashover.threats.vectors import direction
 
 # Samples in one step: about 2 minutes of speech, which takes wav2vec2-base some 10 GB.
 _STEP_SAMPLES = 2_000_000
 # A clip that has not been fooled after this many steps gets a larger radius, and again after each as many more.
 _GROW_EVERY = 60
+
+
+class _Clips(adam.AdamRows):
+    slot: Tensor
+    samples: Tensor
+    """The clip's length, without padding."""
+    delta: Tensor
+    radius: Tensor
+    first_radius: Tensor
+    best: Tensor
+    distance: Tensor
+    enough: Tensor
+    """The smallest success so far, its size, and the size at which the clip ends."""
+    waited: Tensor
+    calls: Tensor
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,10 @@ class SpeechAttack(Settings):
     def targeted(self) -> bool:
         return self.loss != "inverted_ctc"
 
+    @property
+    def _norm(self) -> Norm:
+        return as_norm(self.norm)
+
     def __call__(
         self,
         model: Recogniser | PreparedRecogniser,
@@ -99,7 +118,7 @@ class SpeechAttack(Settings):
             if clips:
                 ends = self._search(prepared, list(clips.values()))
                 for (number, clip), example, calls in zip(clips.items(), ends.best, ends.calls, strict=True):
-                    results[number] = verdict(prepared, clip, example, int(calls), self.norm)
+                    results[number] = verdict(prepared, clip, example, int(calls), self._norm)
         return [results[number] for number in range(len(waveforms))]
 
     def _clip(self, model: PreparedRecogniser, waveform: Tensor, transcript: str | None, target: str | None) -> Clip:
@@ -119,7 +138,9 @@ class SpeechAttack(Settings):
             needed = len(spelled_out(alphabet.encode(target), alphabet.blank))
             require(needed <= len(logits), f"its target needs {needed} frames, and it has {len(logits)}")
         truth = alphabet.spoken(transcript) if transcript else decoding.greedy(logits, alphabet)
-        return Clip(clean, logits, SpeechGoal(alphabet, truth, target, self.error_rate, self.decoder, self.beam_width))
+        return Clip(
+            clean, logits, Transcription(alphabet, truth, target, self.error_rate, self.decoder, self.beam_width)
+        )
 
     def _loss(self, clip: Clip, logits: Tensor, opening: bool) -> Tensor:
         blank, target, space = clip.goal.alphabet.blank, clip.tokens(clip.goal.target), clip.goal.alphabet.space
@@ -137,13 +158,13 @@ class SpeechAttack(Settings):
         kappa = default_kappa(self.loss, self.on) if self.kappa is None else self.kappa
         return LOSSES["ctc" if opening and self.targeted else self.loss](frames, kappa)
 
-    def _search(self, model: PreparedRecogniser, clips: list[Clip]) -> Rows:
-        def step(r: Rows) -> None:
+    def _search(self, model: PreparedRecogniser, clips: list[Clip]) -> _Clips:
+        def step(r: _Clips) -> None:
             live = [clips[slot] for slot in r.slot.tolist()]
             x = sixteen_bit(r.clean + r.delta).requires_grad_()
             waveforms = [row[: len(clip.clean)] for row, clip in zip(x, live, strict=True)]
             logits = model.steer(waveforms, [len(clip.clean_logits) for clip in live])
-            opening = (r.score.isinf() & (r.age < self.ctc_steps))[:, 0].tolist()
+            opening = (r.distance.isinf() & (r.age < self.ctc_steps))[:, 0].tolist()
             losses = [self._loss(*each) for each in zip(live, logits, opening, strict=True)]
             (gradient,) = torch.autograd.grad(torch.stack(losses).sum(), x)
             claims = [clip.goal.holds(found.detach()) for clip, found in zip(live, logits, strict=True)]
@@ -154,14 +175,15 @@ class SpeechAttack(Settings):
             r.calls = r.calls + 1 + r.calls.new_tensor(claims)[:, None]
             self._advance(r, x.detach(), gradient.nan_to_num(0, 0, 0), torch.tensor(wins, device=x.device)[:, None])
 
-        rows = Rows(clean=pad_sequence([clip.clean for clip in clips], batch_first=True))
+        rows = _Clips()
+        rows.clean = pad_sequence([clip.clean for clip in clips], batch_first=True)
         rows.slot = torch.arange(len(clips), device=rows.clean.device)
         rows.samples = rows.clean.new_tensor([[len(clip.clean)] for clip in clips])
         rows.best, rows.delta = rows.clean, torch.zeros_like(rows.clean)
-        loudness = norms.size(rows.clean, self.norm)
+        loudness = self._norm.size(rows.clean)
         rows.radius = rows.first_radius = loudness * 10 ** (self.start_db / 20)
         rows.enough = loudness * (0 if self.enough_db is None else 10 ** (self.enough_db / 20))
-        rows.score, rows.calls, rows.waited = rows.full(torch.inf), rows.full(1), rows.full(0)
+        rows.distance, rows.calls, rows.waited = rows.full(torch.inf), rows.full(1), rows.full(0)
         adam.reset(rows)
         # A CPU gains nothing from a batch.
         capacity = (
@@ -169,21 +191,22 @@ class SpeechAttack(Settings):
             if rows.clean.device.type == "cpu" and not model.together
             else max(1, _STEP_SAMPLES // rows.clean.shape[1])
         )
-        return within_memory(lambda most: iterate(step, rows, self.steps, capacity=most), capacity, len(rows))
+        return within_memory(lambda most: iterate(step, rows, self.steps, most), capacity, len(rows))
 
-    def _advance(self, r: Rows, x: Tensor, gradient: Tensor, won: Tensor) -> None:
-        distance = norms.size(x - r.clean, self.norm)
-        better = won & (distance < r.score)
-        r.best, r.score = torch.where(better, x, r.best), torch.where(better, distance, r.score)
+    def _advance(self, r: _Clips, x: Tensor, gradient: Tensor, won: Tensor) -> None:
+        distance = self._norm.size(x - r.clean)
+        better = won & (distance < r.distance)
+        r.best, r.distance = torch.where(better, x, r.best), torch.where(better, distance, r.distance)
         r.waited = torch.where(better, 0, r.waited + 1)
-        unsolved = r.score.isinf()
+        unsolved = r.distance.isinf()
         stuck = unsolved & (r.waited % _GROW_EVERY == 0) & (r.waited > _GROW_EVERY)
         r.radius = torch.where(better, self.shrink * distance, torch.where(stuck, 1.25 * r.radius, r.radius))
-        r.done = ~unsolved & ((r.waited >= self.patience) | (r.score <= r.enough) | (self.mode == "unbounded"))
+        r.done = ~unsolved & ((r.waited >= self.patience) | (r.distance <= r.enough) | (self.mode == "unbounded"))
         # In units of the mean sample's gradient, so that padding changes nothing.
-        scaled = norms.unit(gradient, "l2") * r.samples.sqrt()
+        scaled = direction(gradient) * r.samples.sqrt()
         mean, pace = adam.moments(r, scaled, (0.9, 0.999), 1e-3)
+        real = (torch.arange(x.shape[1], device=x.device) < r.samples).to(x.dtype)
         # Longer steps than those of the first radius only make the search erratic.
-        each = torch.minimum(r.radius, r.first_radius) / (1 if self.norm == "linf" else r.samples.sqrt())
+        each = torch.minimum(r.radius, r.first_radius) / self._norm.size(real)
         delta = r.delta - self.rate * each * mean * pace
-        r.delta = norms.project(delta, r.radius, self.norm) if self.mode == "bounded" else delta
+        r.delta = self._norm.project(delta, r.radius) if self.mode == "bounded" else delta

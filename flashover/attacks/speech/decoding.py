@@ -1,5 +1,6 @@
 """From a clip's logits, (frames, symbols), to text."""
 
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -18,6 +19,11 @@ def greedy(logits: Tensor, alphabet: Alphabet) -> str:
     return alphabet.decode(path[path != alphabet.blank].tolist())
 
 
+def has_beam_search() -> bool:
+    """Its library has no wheel for Windows."""
+    return find_spec("fast_ctc_decode") is not None
+
+
 def beam(logits: Tensor, alphabet: Alphabet, width: int) -> str:
     """Prefix beam search, with no language model."""
     search = import_extra("fast_ctc_decode", "speech").beam_search
@@ -30,6 +36,7 @@ def beam(logits: Tensor, alphabet: Alphabet, width: int) -> str:
 
 def log_likelihood(logits: Tensor, tokens: list[int], blank: int) -> Tensor:
     """The log-probability of a text, summed over its alignments."""
-    text = torch.tensor([tokens], dtype=torch.long, device=logits.device)
+    # On the host, since Apple's GPUs lack CTC, and CUDA's has no deterministic backward pass.
+    text, scores = torch.tensor([tokens], dtype=torch.long), logits.log_softmax(1)[:, None].cpu()
     frames, length = torch.tensor([len(logits)]), torch.tensor([len(tokens)])
-    return -F.ctc_loss(logits.log_softmax(1)[:, None], text, frames, length, blank, "sum", zero_infinity=True)
+    return -F.ctc_loss(scores, text, frames, length, blank, "sum", zero_infinity=True).to(logits.device)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashover.models import precision, rounding, tuning
+from flashover.models.anatomy import dissecting
 from flashover.networks.recognisers import Recogniser
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class PreparedRecogniser:
     def _tuned(self, waveform: Tensor) -> Callable[..., list[Tensor]]:
         second = waveform[max(0, len(waveform) - self.model.sample_rate) // 2 :][: self.model.sample_rate]
         probes = [second, second[: 2 * len(second) // 3]]
-        with tuning.dissecting(self.model, 1) as anatomy:
+        with dissecting(self.model, 1) as anatomy:
             self.judge(second)
         if self.together is not False and (self.together or waveform.device.type != "cpu"):
             self.together = self._agrees(self.model, probes, together=True, slack=30)

@@ -15,9 +15,8 @@ from flashover.errors import InputError, require
 from flashover.files import save_tensors
 from flashover.lightning_modules.extraction.victims import lambda_digest, victim_digest
 from flashover.models.isolation import isolated
-from flashover.models.readout import are_probabilities
 from flashover.networks.checkpoints import read_tensors
-from flashover.networks.outputs import logits_in
+from flashover.networks.outputs import LogitReader
 
 FORMAT = 2
 # How many cached images are asked again. Bare labels say little, so take more.
@@ -108,10 +107,10 @@ class BlackBox:
     def _call(self, images: Tensor) -> Tensor:
         try:
             with isolated(self.victim, self.device, 0), torch.no_grad():
-                raw = self.victim(images.to(self.device if isinstance(self.victim, nn.Module) else "cpu"))
-            if isinstance(self.victim, nn.Module):
-                raw = logits_in(raw, len(images)).float()
-                raw = raw if are_probabilities(raw) else raw.softmax(1)
+                if isinstance(self.victim, nn.Module):
+                    raw = LogitReader()(self.victim, images.to(self.device)).softmax(1)
+                else:
+                    raw = self.victim(images.cpu())
             answers = torch.as_tensor(raw).detach().cpu()
         except Exception as error:  # a remote victim fails in its own ways
             raise InputError(f"The victim failed: {error!r}. {self._kept()}") from error

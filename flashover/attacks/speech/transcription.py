@@ -1,6 +1,5 @@
-"""Whether a waveform counts: as 16-bit audio, alone, on the user's own model in full precision."""
+"""Making a recogniser write a chosen text, or a wrong one."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -8,19 +7,9 @@ from torch import Tensor
 
 from flashover.attacks.speech import decoding
 from flashover.attacks.speech.decoding import Decoder
+from flashover.goals import Goal
 from flashover.models.rounding import rounding_margin
 from flashover.networks.alphabet import Alphabet
-
-FULL_SCALE = 32768
-
-
-def sixteen_bit(waveform: Tensor) -> Tensor:
-    """What a WAV file holds of it."""
-    return (waveform * FULL_SCALE).round().clamp(-FULL_SCALE, FULL_SCALE - 1) / FULL_SCALE
-
-
-def decibels(ratio: Tensor) -> float:
-    return 20 * math.log10(ratio) if ratio > 0 else -math.inf
 
 
 def error_rates(heard: str, reference: str) -> tuple[float, float]:
@@ -33,8 +22,11 @@ def error_rates(heard: str, reference: str) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class SpeechGoal:
-    """Write `target` exactly or, with no target, get at least `error_rate` of the words of `truth` wrong."""
+class Transcription(Goal):
+    """Write `target` exactly or, with no target, get at least `error_rate` of the words of `truth` wrong.
+
+    Each clip has a goal of its own, and scores of shape (frames, symbols). It needs no anchor.
+    """
 
     alphabet: Alphabet
     truth: str
@@ -42,6 +34,10 @@ class SpeechGoal:
     error_rate: float
     decoder: Decoder
     beam_width: int
+
+    def margin(self, scores: Tensor, anchor: Tensor) -> Tensor:
+        """A text is written or not, so this is ±1, and the attack has losses of its own."""
+        return scores.new_tensor([[1.0 if self.holds(logits) else -1.0] for logits in scores])
 
     def met_by(self, text: str) -> bool:
         return error_rates(text, self.truth)[0] >= self.error_rate if self.target is None else text == self.target

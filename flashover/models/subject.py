@@ -1,0 +1,92 @@
+"""A model as the engine sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashover.models import tuning
+from flashover.models.acceleration import Accelerated, Networks
+from flashover.models.agreement import scores_and_gradient
+from flashover.models.anatomy import is_plain_module
+from flashover.models.diagnosis import Diagnosis
+from flashover.models.memory import Batches
+from flashover.models.remedies import Averaged, Network
+from flashover.networks.outputs import Model
+
+_MOST_DRAWS = 32
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The user's model with its diagnosis and remedies, for one kind of input.
+
+    Attributes:
+        judge: The user's own model, which alone gives verdicts; one draw of it, if it is random.
+        networks: What searches call in its place.
+        on_passes: Is told of each run of passes.
+    """
+
+    model: Model
+    diagnosis: Diagnosis
+    judge: Network
+    networks: Networks
+    batches: Batches
+    on_passes: Callable[[int], object]
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        diagnosis: Diagnosis,
+        batches: Batches,
+        probe: Tensor,
+        on_passes: Callable[[int], object],
+        fast: bool,
+    ) -> "Subject":
+        judge: Network = diagnosis.network(model)
+        if diagnosis.random:
+            draws = _draws_for_a_gradient(judge, probe)
+            networks = Networks(Averaged(judge, min(4 * draws, _MOST_DRAWS)), Averaged(judge, draws))
+            batches = Batches(max(1, batches.capacity // draws))
+        elif fast:
+            networks = Accelerated(judge, model if is_plain_module(model) else None, diagnosis, probe)
+        else:
+            networks = Networks(judge)
+        return cls(model, diagnosis, judge, networks, batches, on_passes)
+
+    @property
+    def frozen(self) -> Network:
+        """A full-precision network that leaves no `.grad` on the user's weights, whoever calls `backward`."""
+        if self.networks.exact is not self.judge or self.diagnosis.random or not is_plain_module(self.model):
+            return self.networks.exact
+        return self.diagnosis.network(tuning.frozen_twin(self.model))
+
+    def plain(self) -> "Subject":
+        """With every pass on the judge."""
+        return replace(self, networks=Networks(self.judge))
+
+    def scores(self, inputs: Tensor, network: Network | None = None) -> Tensor:
+        """The judge's scores, or another network's, for any number of inputs."""
+        return self.batches.outputs(network or self.judge, inputs)
+
+    def first_scores(self, inputs: Tensor) -> Tensor:
+        """The judge's scores or, if it is random, a rough mean of them."""
+        return self.scores(inputs, self.networks.exact if self.diagnosis.random else None)
+
+    def count(self, passes: int) -> None:
+        self.networks.count(passes)
+        self.on_passes(passes)
+
+
+def _draws_for_a_gradient(network: Network, probe: Tensor) -> int:
+    """Doubles the draws of a random network until two means of that many gradients point much the same way."""
+    gradients: list[Tensor] = []
+    for draws in (2, 4, 8):
+        gradients += [scores_and_gradient(network, probe)[1] for _ in range(2 * draws - len(gradients))]
+        first, second = torch.stack(gradients).unflatten(0, (2, draws)).mean(1)
+        if F.cosine_similarity(first, second, eps=1e-30).mean() > 0.8:
+            return draws
+    return 16 if gradients[0].any() else 4
