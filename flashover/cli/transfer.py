@@ -85,7 +85,7 @@ def _source(path: str, options: Any, device: torch.device) -> tuple[str, Source]
     steps = PGD(options.eps, steps=20, random_start=False) if options.attack == "PGD" else FGSM(options.eps)
     model = PreparedModel(network := load_network(path, trust=options.trust).to(device))
     identity = steps.identity() | {"source": path, "source_digest": network_digest(network)}
-    return f"{options.attack} on", Source(partial(steps.perturb, model, seed=0), network, options.eps, identity)
+    return f"{options.attack} on", Source(partial(steps.perturb, model), network, options.eps, identity)
 
 
 def _options(arguments: list[str]) -> Any:

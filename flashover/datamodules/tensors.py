@@ -29,7 +29,10 @@ class Images(Dataset[Batch]):
     def __getitems__(self, indices: Sequence[int]) -> Any:
         chosen = torch.as_tensor(indices).to(self.labels.device, non_blocking=True)
         pixels = self._pixels(chosen)
-        return pixels / 255 if pixels.dtype == torch.uint8 else pixels, self.labels[chosen]
+        if pixels.dtype == torch.uint8:
+            # By a tensor, since a GPU divides by a number through its reciprocal, and so gives other floats.
+            pixels = pixels / torch.full((), 255.0, device=pixels.device)
+        return pixels, self.labels[chosen]
 
     def subset(self, which: Tensor) -> "Images":
         return Images(self.images.index_select(0, which), self.labels[which])

@@ -73,10 +73,11 @@ class SpeechAttacker(Attacker):
                 pcm = (result.adversarial * FULL_SCALE).to("cpu", torch.int16).numpy()
                 import_extra("soundfile", "speech").write(draft, pcm, self.sample_rate, "PCM_16", format="WAV")
         record = Record(
-            *(sample.index, result.truth, result.clean_text, result.text),
-            *(result.success, result.distance, result.queries),
-            clean_correct=not result.success or result.distance > 0,
-            broken=result.success,
+            index=sample.index,
+            label=result.truth,
+            clean_prediction=result.clean_text,
+            adversarial_prediction=result.text,
+            **{name: getattr(result, name) for name in ("success", "distance", "queries", "clean_correct", "broken")},
             target=result.target,
             input_digest=sample.digest,
             extra={"clip": name, **result.figures, "file": file},

@@ -1,7 +1,6 @@
 """Attacking a model whose samples are tensors of one shape: images, tables, series."""
 
 import inspect
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +19,7 @@ from flashover.evaluation.batches import inputs_and_labels
 from flashover.evaluation.png_export import export_pngs
 from flashover.evaluation.records import Answer, Record
 from flashover.evaluation.targets import Target, target_turns
+from flashover.goals import Classification
 from flashover.models import checks
 from flashover.networks.normalised import Normalised
 
@@ -44,8 +44,9 @@ class TensorAttacker(Attacker):
     ) -> None:
         options = {"target": target, "export_png": export_png, "mean": mean, "std": std}
         settings = {"attack": attack.identity(), "attack_code": _code_digest(attack), **options}
-        evidence = replace(attack.evidence, targeted=target is not None)
-        super().__init__(network, device, evidence, settings, _goal_name(attack), attack.bounds)
+        evidence = replace(attack.evidence, targeted=attack.evidence.targeted or target is not None)
+        goal = "" if attack.untargeted_goal == Classification() else repr(attack.goal)
+        super().__init__(network, device, evidence, settings, goal, attack.bounds)
         self.method, self.target, self.export_png = attack, target, export_png
         self.normalised = None if mean is None or std is None else Normalised(network, mean, std).to(device)
         self.model = PreparedModel(self.normalised or network)
@@ -114,17 +115,13 @@ def stacked(samples: Sequence[Sample], device: torch.device) -> tuple[Tensor, Te
     return torch.stack([sample.inputs for sample in samples]).to(device), labels
 
 
-def _goal_name(attack: Attack) -> str:
-    goal = attack.identity()["init_args"].get("goal") or ""
-    return goal if isinstance(goal, str) else json.dumps(goal, default=str)
-
-
 def _code_digest(attack: Attack) -> str | None:
-    """Tells an edited attack of the user's from the one that was cut short. The release tells Flashover's own."""
-    code = getattr(attack, "function", type(attack))
-    with suppress(OSError, TypeError):  # typed at a prompt, or not written in Python
-        return None if getattr(code, "__module__", "").startswith("flashover.") else digest(inspect.getsource(code))
-    return None
+    """Tells an edited attack or goal of the user's from the one that was cut short. The release tells Flashover's."""
+    sources = []
+    for code in (getattr(attack, "function", type(attack)), type(attack.untargeted_goal)):
+        with suppress(OSError, TypeError):  # typed at a prompt, or not written in Python
+            sources += [] if getattr(code, "__module__", "").startswith("flashover.") else [inspect.getsource(code)]
+    return digest(*sources) if sources else None
 
 
 def _joined(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:

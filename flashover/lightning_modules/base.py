@@ -101,6 +101,7 @@ class FlashoverModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         adapter.set_up(self.trainer)
+        adapter.leave_inference_mode(self.trainer)
         if stage == "fit":
             self.train()  # a network passed in eval mode would otherwise train in it
             self._set_layout(torch.channels_last)

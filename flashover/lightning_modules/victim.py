@@ -127,7 +127,8 @@ class Victim(ClassifierModule):
         self._evaluators = []
         if self.attack is not None and adapter.fitting(self.trainer):
             # Never the training attack itself, which a model can learn to dodge.
-            check = PGD(self.robust_eps or self.attack.eps, self.attack.norm, steps=20, bounds=self.attack.bounds)
+            threat = self.robust_eps or self.attack.eps, self.attack.norm
+            check = PGD(*threat, steps=20, bounds=self.attack.bounds, goal=self.attack.goal)
             self.start_evaluators(TensorAttacker(check, self.network, self.device), self.robust_samples)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:

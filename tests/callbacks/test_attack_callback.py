@@ -42,7 +42,7 @@ class Theirs(LightningModule):
         self.network, self.wrap, self.gain = network, wrap, None
 
     def forward(self, x):
-        self.gain = torch.ones(1) if self.gain is None else self.gain
+        self.gain = x.new_ones(1) if self.gain is None else self.gain
         return self.wrap(self.network(x * self.gain))
 
     def test_step(self, batch, batch_idx, dataloader_idx=0):

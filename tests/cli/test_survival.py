@@ -104,16 +104,20 @@ def many_digits(count):
     return ["--data=Arrays", "--data.root=digits.npz", "--attacks+=PGD", "--attacks.eps=0.08"]
 
 
-def outcomes(folder):
+def same_outcomes(*folders):
+    """The same samples, each once. In other batches, rounding may take a few searches down another path."""
     # A kill can land after the records are written, and the run is then repeated.
-    latest = max(Path(folder).rglob("samples.csv"), key=os.path.getmtime)
-    return [(row["index"], row["success"], row["input_digest"]) for row in rows(latest)]
+    first, second = (rows(max(Path(folder).rglob("samples.csv"), key=os.path.getmtime)) for folder in folders)
+    samples = [[(row["index"], row["input_digest"]) for row in found] for found in (first, second)]
+    return (
+        samples[0] == samples[1] and sum(a["success"] != b["success"] for a, b in zip(first, second, strict=True)) <= 10
+    )
 
 
 @pytest.mark.slow
 def test_a_killed_attack_loses_and_doubles_no_record(checkpoint):
     for folder, _ in killed_runs(["test", f"--ckpt_path={checkpoint}", *many_digits(5000)], 6):
-        assert outcomes(folder) == outcomes("unbroken")
+        assert same_outcomes(folder, "unbroken")
 
 
 def wait_for(folder, pattern, process):
@@ -133,7 +137,7 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
         second_rank.kill()
     process.communicate(timeout=120)
     assert process.returncode != 0
-    assert outcomes(cli(*arguments, root="killed")) == outcomes(cli(*arguments, root="unbroken"))
+    assert same_outcomes(cli(*arguments, root="killed"), cli(*arguments, root="unbroken"))
 
 
 @pytest.mark.slow

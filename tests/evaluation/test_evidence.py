@@ -3,7 +3,7 @@
 import json
 import math
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +11,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, TensorDataset
 
 from flashover.attacks import FGSM, PGD, AttackResult, FunctionAttack, MinimumNorm
 from flashover.callbacks import AttackCallback, attack
@@ -21,11 +20,12 @@ from flashover.evaluation.evaluator import Evaluator
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.summary import summarise
 from flashover.evaluation.tensors import TensorAttacker
+from flashover.goals import Classification, Goal
 from flashover.metrics import Evidence
 from flashover.reports.page import Report
 from flashover.reports.tables import summary_table
-from tests.callbacks.test_attack_callback import Theirs, run
-from tests.support import Around, linear_problem
+from tests.callbacks.test_attack_callback import Theirs, loader, midway, run
+from tests.support import Around, linear_problem, only
 
 
 def test_a_budget_attack_gives_a_figure_at_its_own_budget_and_no_other():
@@ -75,10 +75,10 @@ def test_all_give_the_true_figure(steps, wrong, bounds, budget, has_budget, batc
     figure = method(model, inputs, labels).accuracy_at(eps)
     assert (figure.count, figure.total, figure.reliable) == (truth, len(steps), reliable)
 
-    root, loader = tempfile.mkdtemp(dir="."), DataLoader(TensorDataset(inputs, labels), batch_size)
+    root, batches = tempfile.mkdtemp(dir="."), loader(inputs, labels, batch_size)
     with mock.patch.object(attack, "show"), mock.patch.object(Report, "html", return_value=""):  # drawing is slow
         logged = run(
-            Theirs(model), loader, AttackCallback(method, "a", eps=eps), root=root, logger=False
+            Theirs(model), batches, AttackCallback(method, "a", eps=eps), root=root, logger=False
         ).callback_metrics
         assert logged["test/a/robust_accuracy"] == pytest.approx(figure.value)
         assert logged["test/a/unreliable"] == (not reliable)
@@ -94,6 +94,33 @@ def test_all_give_the_true_figure(steps, wrong, bounds, budget, has_budget, batc
     (summary,) = json.loads(Path(root, "report.json").read_text())["models"]
     for found in (summary["worst_cases"][0]["robust_accuracy"], summary["attacks"][0]["robust_accuracy"]):
         assert (found["count"], found["samples"], found["reliable"]) == (truth, len(steps), reliable)
+
+
+@dataclass(frozen=True)
+class AnyTag(Goal):
+    """Each output is a tag of its own, and a label is a row of them."""
+
+    def anchors(self, given, scores, what):
+        return given
+
+    def predict(self, scores):
+        return (scores > 0).long()
+
+    def margin(self, scores, anchor):
+        return (scores * (1 - 2 * anchor)).amax(1, keepdim=True)
+
+
+def test_a_goal_of_ones_own_has_its_own_worst_case():
+    model, inputs, labels = linear_problem(classes=3)
+    tags, distances = (model(inputs) > 0).long(), (model(inputs).abs() / model[1].weight.abs().sum(1)).amin(1).detach()
+    eps = midway(distances, 12)
+    run(Theirs(model), loader(inputs, tags), AttackCallback(MinimumNorm("linf", goal=AnyTag()), "tags", eps=eps))
+    for name, goal in (("plain", None), ("named", Classification())):
+        run(Theirs(model), loader(inputs, labels), AttackCallback(FGSM(eps, goal=goal), name))
+    cases = [case for own in Report([Path()]).worst_cases.values() for case in own]
+    assert [case.budget.goal for case in cases] == ["AnyTag()", ""]
+    assert cases[0].robust_accuracy.count == 12
+    assert AttackRecords.read(only(".", "tags")).records[0].label == tags[0].tolist()
 
 
 @pytest.mark.parametrize("width", [3, 500])

@@ -274,6 +274,7 @@ def test_class_names_favour_the_tasks_own_kind():
     assert weights[:2].min() > weights[2:].max()
 
 
+@pytest.mark.slow
 def test_one_command_draws_the_curves(checkpoint):
     recipe = [
         "--config=mnist/extraction",

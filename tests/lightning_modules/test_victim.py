@@ -1,8 +1,10 @@
+import copy
 import os
 import signal
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, TensorDataset
@@ -13,7 +15,7 @@ from flashover.datamodules import MNISTSample
 from flashover.errors import InputError
 from flashover.lightning_modules import OneCycle, TwoStageCosine, Victim
 from flashover.networks import FCNet, LeNet, ResNet8, load_network
-from tests.support import board, cli, only, same_weights, trainer
+from tests.support import board, cli, linear_problem, only, same_weights, trainer
 
 
 def rates(kind, steps, **settings):
@@ -67,7 +69,8 @@ def test_sigterm_saves_and_resuming_reaches_the_same_weights(step):
     def fit(*callbacks, seed=0, **options):
         seed_everything(seed)
         victim = Victim(FCNet(), attack=PGD(0.1, steps=1), robust_samples=8)
-        trainer(".", *callbacks, max_epochs=3).fit(victim, MNISTSample(batch_size=1000, shift=1), **options)
+        data = MNISTSample(batch_size=10, shift=1, val_share=0.99)  # five batches
+        trainer(".", *callbacks, max_epochs=3, limit_val_batches=1).fit(victim, data, **options)
         return victim.state_dict()
 
     last, handler = LastCheckpoint(), signal.getsignal(signal.SIGTERM)
@@ -78,9 +81,22 @@ def test_sigterm_saves_and_resuming_reaches_the_same_weights(step):
     assert same_weights(fit(seed=1, ckpt_path=last.path), fit())
 
 
-@pytest.mark.parametrize(
-    "settings", [{"attack": PGD(0.15, steps=3)}, {"attack": PGD(0.15, steps=3), "trades": 3.0}, {"attack": FGSM(0.15)}]
-)
+@pytest.mark.parametrize("attack", [FGSM(0.02), PGD(0.02, steps=3, step_size=0.02)])
+def test_a_step_of_adversarial_training_is_the_closed_form_one(attack):
+    """The worst input of a linear model of two classes moves each value by eps against its weight."""
+    network, inputs, labels = linear_problem(classes=2)
+    twin = copy.deepcopy(network)
+    worst = inputs + 0.02 * (twin[1].weight[1 - labels] - twin[1].weight[labels]).sign().view_as(inputs).detach()
+    F.cross_entropy(twin(worst), labels).backward()
+    victim = Victim(
+        network, optimizer=lambda p: torch.optim.SGD(p, 1.0), scheduler=None, attack=attack, mixed_precision=False
+    )
+    trainer(max_steps=1).fit(victim, DataLoader(TensorDataset(inputs, labels), len(inputs)))
+    assert torch.allclose(network[1].weight, twin[1].weight - twin[1].weight.grad, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"attack": PGD(0.15, steps=3)}, {"attack": PGD(0.15, steps=3), "trades": 3.0}])
 def test_adversarial_training_makes_a_robust_model(settings, model, digits):
     victim = Victim(LeNet((1, 28, 28)), optimizer=lambda p: torch.optim.AdamW(p, 0.01), attack_warmup=0.3, **settings)
     fit = trainer(max_epochs=3)
@@ -130,7 +146,9 @@ def test_resuming_from_the_best_checkpoint_reaches_the_same_weights():
     def fit(epochs, **options):
         seed_everything(0)
         victim = Victim(FCNet(), attack=FGSM(0.05), robust_samples=4, scheduler=None)
-        trainer(max_epochs=epochs, limit_val_batches=1).fit(victim, MNISTSample(batch_size=2000), **options)
+        trainer(max_epochs=epochs, limit_val_batches=1).fit(
+            victim, MNISTSample(batch_size=20, val_share=0.99), **options
+        )
         return victim
 
     assert same_weights(fit(2, ckpt_path=fit(1).best_path).state_dict(), fit(2).state_dict())
@@ -151,15 +169,16 @@ class Cramped(FCNet):
 
 @pytest.mark.parametrize("trades", [None, 1.0])
 def test_adversarial_training_recovers_from_a_full_memory_or_says_what_to_lower(trades):
-    def fit(*most):
+    def fit(*most, eps=0.1):
         seed_everything(0)
         victim = Victim(
-            Cramped(*most), attack=PGD(0.1, steps=1), trades=trades, optimizer=lambda p: torch.optim.SGD(p, 0.1)
+            Cramped(*most), attack=PGD(eps, steps=1), trades=trades, optimizer=lambda p: torch.optim.SGD(p, 0.1)
         )
         trainer(max_steps=2, limit_val_batches=0).fit(victim, MNISTSample(batch_size=32))
         return torch.cat([parameter.flatten() for parameter in victim.parameters()])
 
-    assert torch.allclose(fit(5, 64), fit(64, 64), atol=1e-3)
+    roomy = fit(64, 64)
+    assert (fit(5, 64) - roomy).norm() < 0.1 * (fit(64, 64, eps=1e-6) - roomy).norm()
     with pytest.raises(InputError, match=r"Lower .*--data\.batch_size"):
         fit(64, 5)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +47,9 @@ class Measurement(Attacker):
         self.method = PGD(eps, steps=20, random_start=False)
         super().__init__(student, device, self.method.evidence, {})
         self.victim, self.attacked, self.align = victim, attacked, align
+        self._prepared = PreparedModel(student)
         self._box: BlackBox | None = None
         self._features: list[tuple[Tensor, Tensor]] = []
-
-    @cached_property
-    def _prepared(self) -> PreparedModel:
-        return PreparedModel(self.network)
 
     def split(self, batch: Any) -> list[tuple[str, Tensor, Any]]:
         return split_tensors(*batch)
@@ -70,7 +66,8 @@ class Measurement(Attacker):
             attacked = (torch.tensor([sample.place for sample in samples]) < self.attacked) & (clean == labels)
             fooled, queries = clean.clone(), 1 + attacked.long()
             if attacked.any():
-                fooled[attacked] = self._box.ask(self._examples(images[attacked], labels[attacked])).argmax(1)
+                chosen = images[attacked].to(self.device), labels[attacked].to(self.device)
+                fooled[attacked] = self._box.ask(self.method.perturb(self._prepared, *chosen).cpu()).argmax(1)
             for own, agrees, tried, carried in zip(flags, predicted == clean, attacked, fooled != labels, strict=True):
                 own |= {"agreement": bool(agrees)} | ({"transfer_rate": bool(carried)} if tried else {})
         rows = zip(samples, flags, *(column.tolist() for column in (labels, clean, fooled, queries)), strict=True)
@@ -100,8 +97,3 @@ class Measurement(Attacker):
         if features:
             self._features.append((torch.cat(features).cpu(), labels))
         return logits.argmax(1).cpu()
-
-    def _examples(self, images: Tensor, labels: Tensor) -> Tensor:
-        with torch.inference_mode(False):
-            images, labels = images.to(self.device, copy=True), labels.to(self.device, copy=True)
-            return self.method.perturb(self._prepared, images, labels, 0).cpu()
