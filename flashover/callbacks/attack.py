@@ -114,8 +114,8 @@ class AttackCallback(Callback):
         self._folders, self.results = {}, []
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluators, self._passes = [], 0
-        if trainer.sanity_checking or (adapter.fitting(trainer) and not self._is_due(trainer)):
+        self._evaluators, self._passes, fitting = [], 0, adapter.fitting(trainer)
+        if trainer.sanity_checking or (fitting and not self._is_due(trainer)):
             return
         adapter.require_chosen_weights(trainer)
         attacker, loaders = self._attacker(trainer, pl_module), adapter.evaluation_loaders(trainer)
@@ -127,8 +127,8 @@ class AttackCallback(Callback):
                 stage=adapter.stage_name(trainer),
                 ranks=adapter.ranks(trainer),
                 max_samples=self.max_samples,
-                root=Path(trainer.default_root_dir),
-                stop_at_chance=not (self.allow_chance_accuracy or adapter.fitting(trainer)),
+                root=adapter.log_folder(trainer) if fitting else Path(trainer.default_root_dir),
+                stop_at_chance=not (self.allow_chance_accuracy or fitting),
             )
             for number, loader in enumerate(loaders)
         ]

@@ -44,4 +44,5 @@ def _numbers(output: Any) -> NDArray[np.float64]:
         return np.concatenate([[], *map(_numbers, output.values() if isinstance(output, Mapping) else output)])
     if not isinstance(output, Tensor | np.ndarray | np.number | int | float):
         return np.empty(0)
-    return torch.as_tensor(output).detach().cpu().double().flatten().nan_to_num(0, 0, 0).numpy()
+    # Compressed, so that a masked class at -1e9 does not drown the others.
+    return torch.as_tensor(output).detach().cpu().double().flatten().nan_to_num(0, 0, 0).asinh().numpy()

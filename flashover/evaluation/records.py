@@ -36,6 +36,10 @@ class Record:
     input_digest: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
 
+    def holds(self, column: str) -> bool:
+        """Whether an extra column is true. Those that were read from a file are text."""
+        return str(self.extra.get(column)).lower() == "true"
+
 
 _COLUMNS = [column.name for column in fields(Record) if column.name != "extra"]
 _ANSWERS = ("label", "clean_prediction", "adversarial_prediction", "target")
@@ -79,7 +83,10 @@ class AttackRecords:
         """For each sample's index, the least distance at which some record shows the model wrong."""
         least: dict[int, float] = {}
         for r in self.records:
-            least[r.index] = min(least.get(r.index, math.inf), breaking_distance(r.clean_correct, r.broken, r.distance))
+            # The search on the 8-bit grid may succeed where the first one failed.
+            exported = float(r.extra["png_distance"]) if not r.success and r.holds("png_success") else math.inf
+            own = breaking_distance(r.clean_correct, r.broken, r.distance)
+            least[r.index] = min(least.get(r.index, math.inf), own, exported)
         return least
 
     def class_name(self, label: Answer) -> str:

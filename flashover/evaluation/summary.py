@@ -55,7 +55,7 @@ def _extra_figures(records: list[Record]) -> dict[str, float]:
     figures, changed = {}, [r for r in records if r.success and r.distance > 0]
     for column in records[0].extra if records else ():
         if column.endswith("_success") and records[0].extra[column] != "":  # empty where it could not be measured
-            figures[f"{column}_rate"] = Proportion.of(str(r.extra[column]).lower() == "true" for r in records).value
+            figures[f"{column}_rate"] = Proportion.of(r.holds(column) for r in records).value
         elif column.endswith("_db"):
             figures[f"mean_{column}"] = statistics.fmean([float(r.extra[column]) for r in changed] or [math.nan])
     return figures

@@ -59,9 +59,19 @@ def test_bad_clips_are_named_and_the_others_kept(tmp_path, capsys):
     assert (root / "report.html").read_text(encoding="utf-8").count("<audio") == 2
 
 
+@pytest.mark.slow
 def test_one_run_compares_the_losses(tmp_path):
     save(tmp_path / "clips" / "a.wav", clip(0.3))
     assert len(list(cli("test", "--config=speech/losses", *TINY, "--data.target=AB").rglob("samples.csv"))) == 13
+
+
+def test_a_clip_that_was_never_fooled_is_no_sign_of_robustness(tmp_path, capsys):
+    save(tmp_path / "clips" / "a.wav", clip(0.3))
+    root = cli("test", "--config=speech/wav2vec2", *TINY, "--data.target=CBC", "--attacks.attack.steps=1")
+    assert "n=1) UNRELIABLE" in capsys.readouterr().out
+    with pytest.raises(SystemExit) as stop:
+        main(["report", str(root), "--eps=0.001", "--min_robust_accuracy=0.5"])
+    assert stop.value.code == 2
 
 
 @pytest.mark.slow

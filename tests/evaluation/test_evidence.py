@@ -17,7 +17,7 @@ from flashover.callbacks import AttackCallback, attack
 from flashover.cli import main
 from flashover.errors import InputError
 from flashover.evaluation.evaluator import Evaluator
-from flashover.evaluation.records import AttackRecords
+from flashover.evaluation.records import AttackRecords, Record
 from flashover.evaluation.summary import summarise
 from flashover.evaluation.tensors import TensorAttacker
 from flashover.goals import Classification, Goal
@@ -112,6 +112,9 @@ class AnyTag(Goal):
 
 def test_a_goal_of_ones_own_has_its_own_worst_case():
     model, inputs, labels = linear_problem(classes=3)
+    lengths = model[1].weight.data.abs().sum(1)  # made equal, so that the least margin is the nearest boundary
+    model[1].weight.data /= lengths[:, None] / 50
+    model[1].bias.data /= lengths / 50
     tags, distances = (model(inputs) > 0).long(), (model(inputs).abs() / model[1].weight.abs().sum(1)).amin(1).detach()
     eps = midway(distances, 12)
     run(Theirs(model), loader(inputs, tags), AttackCallback(MinimumNorm("linf", goal=AnyTag()), "tags", eps=eps))
@@ -121,6 +124,12 @@ def test_a_goal_of_ones_own_has_its_own_worst_case():
     assert [case.budget.goal for case in cases] == ["AnyTag()", ""]
     assert cases[0].robust_accuracy.count == 12
     assert AttackRecords.read(only(".", "tags")).records[0].label == tags[0].tolist()
+
+
+def test_an_exported_png_that_fools_the_model_is_a_known_failure():
+    extras = [{"png_success": found, "png_distance": "0.1"} for found in (True, "True", "False")]
+    records = [Record(n, 0, 0, 0, False, math.inf, 1, True, False, extra=extra) for n, extra in enumerate(extras)]
+    assert summarise(AttackRecords("a", "test", Evidence("linf", 0.1), records=records)).robust_accuracy.count == 1
 
 
 @pytest.mark.parametrize("width", [3, 500])

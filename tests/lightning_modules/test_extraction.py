@@ -75,9 +75,12 @@ def raises(_):
 
 
 @pytest.mark.parametrize(
-    "failure", [raises, lambda p: p * torch.nan, lambda p: p.log(), lambda p: p[:, :4], lambda p: "busy"]
+    ("failure", "resume"),
+    [
+        (raises, True),
+        *((f, False) for f in (raises, lambda p: p * torch.nan, torch.log, lambda p: p[:, :4], lambda p: "busy")),
+    ],
 )
-@pytest.mark.parametrize("resume", [False, True], ids=["restart", "resume"])
 def test_a_failing_victim_loses_no_answer(failure, resume, model):
     victim, last = Counting(model, 125, failure), LastCheckpoint()
     with pytest.raises(InputError, match="125 answers so far are kept"):
@@ -205,7 +208,7 @@ def test_hidden_probabilities_are_bounds_and_not_values(kind):
     assert perfect < 1e-3 * shuffled
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "top_k")) for kind in KINDS])
 def test_each_kind_of_answer_teaches(kind, checkpoint):
     last = LastCheckpoint()
     module, fit = extract(

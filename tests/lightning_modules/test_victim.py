@@ -109,12 +109,14 @@ def test_adversarial_training_makes_a_robust_model(settings, model, digits):
 
 def test_training_examples_follow_the_changing_weights(digits):
     network = ResNet8((1, 28, 28), width=4).eval()
-    prepared = PreparedModel(network)
+    prepared, passes = PreparedModel(network), []
     prepared.tune_now(digits[0])
     network.load_state_dict(ResNet8((1, 28, 28), width=4).state_dict())
     prepared.refresh()
-    assert prepared.coarse is not prepared.judge
-    assert torch.allclose(prepared.coarse(digits[0]), network(digits[0]), atol=1e-5)
+    network.register_forward_pre_hook(lambda *_: passes.append(1))
+    found = prepared.coarse(digits[0])
+    assert not passes  # a copy did the work
+    assert torch.allclose(found, network(digits[0]), atol=1e-5)
 
 
 def test_catastrophic_overfitting_is_noticed_and_the_best_weights_kept(model):
