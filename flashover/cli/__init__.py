@@ -22,6 +22,7 @@ COMMANDS = {
     "transfer": ("transfer", "the matrix of generators and source models against target models"),
     "report": ("report", "one HTML page and a JSON summary from the records of runs"),
     "batch-size": ("batch_size", "find the largest batch that fits; takes the options of test"),
+    "doctor": ("doctor", "check the fast path against the plain one on this machine"),
     "recipes": ("recipes", "list the recipes that --config takes by name"),
 }
 
