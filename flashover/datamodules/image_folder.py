@@ -1,5 +1,6 @@
 """Your own images, in a subfolder for each class."""
 
+import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -69,22 +70,26 @@ class ImageFolder(OwnData):
             "Put each in a subfolder named after its class, or move it away.",
         )
         names = [unicodedata.normalize("NFC", path.relative_to(folder).as_posix()) for path in paths]
-        shape = self._shape(paths[self._shuffled(range(len(paths)))[0]])
+        shape = self._shape([paths[n] for n in self._shuffled(range(len(paths)))[:16]])
         own_framing = self._from_model("frame") if shape == self._from_model("input_shape") else None
         labels = self._labels([name.partition("/")[0] for name in names], torch.zeros(2, *shape))
         return _Files(paths, names, labels, shape[0], own_framing or shape[1:])
 
     def _shuffled(self, chosen: Sequence[int]) -> list[int]:
-        return [chosen[n] for n in torch.randperm(len(chosen), generator=torch.Generator().manual_seed(self.seed))]
+        order = torch.randperm(len(chosen), generator=torch.Generator().manual_seed(self.seed))
+        return [chosen[n] for n in order.tolist()]
 
-    def _shape(self, first: Path) -> tuple[int, int, int]:
-        channels, *size = self._from_model("input_shape") or read_image(first, 3, None).shape
-        height, width = (self.size, self.size) if self.size else size
-        require(
-            self.size or self._from_model("input_shape") or height * width <= 256**2,
-            f"The images are as large as {width}×{height}. Give --data.size, the size that the model takes.",
-        )
-        return self.channels or channels, height, width
+    def _shape(self, sample: list[Path]) -> tuple[int, int, int]:
+        shapes: set[Any] = {tuple(self._from_model("input_shape") or (3, self.size, self.size))}
+        if not self.size and not self._from_model("input_shape"):
+            shapes = {tuple(read_image(path, 3, None).shape) for path in sample}
+            sizes = " and ".join(f"{width}×{height}" for _, height, width in sorted(shapes)[-2:])
+            require(
+                len(shapes) == 1 and math.prod(*shapes) <= 3 * 256**2,
+                f"There are images of {sizes}. Give --data.size, the size that the model takes.",
+            )
+        ((channels, height, width),) = shapes
+        return self.channels or channels, self.size or height, self.size or width
 
     @cached_property
     def _split(self) -> tuple["_Files", "_Files", list[TrainingSet]]:

@@ -49,6 +49,7 @@ class FlashoverModule(LightningModule):
         super().__init__()
         self.mixed_precision = mixed_precision
         self.run_settings: dict[str, Any] = {}
+        training_sets.keep_in_state_dict(self)
         self._seed = int(torch.randint(2**31, ()))
         self._ids: list[SampleIds] = []
         self._means: dict[str, MeanMetric] = {}

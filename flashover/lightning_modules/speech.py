@@ -43,7 +43,7 @@ class SpeechVictim(LightningModule):
             HubRecogniser(name) if network is None else Recogniser(network, list(symbols or ()), blank, sample_rate)
         )
         if weights is not None:
-            load_weights_file(self.network.network, weights)
+            load_weights_file(self.network.network, weights, normalisation_given=True)
         self.sample_rate = self.network.sample_rate
 
     def setup(self, stage: str) -> None:

@@ -70,7 +70,7 @@ class Victim(ClassifierModule):
         )
         require(robust_samples > 0, "robust_samples must be above zero.")
         if weights is not None:
-            load_weights_file(network, weights)
+            load_weights_file(network, weights, normalisation_given=mean is not None)
         super().__init__(network if mean is None or std is None else Normalised(network, mean, std), mixed_precision)
         self.untrained = weights is None and getattr(network, "starts_untrained", False) and network.training
         self.optimizer, self.scheduler, self.label_smoothing = optimizer, scheduler, label_smoothing

@@ -31,7 +31,6 @@ _WORD = re.compile(r"[\w-]*").fullmatch
 is_local = re.compile(r"(?![/\\]{2}|.*://).*").fullmatch  # neither a network share nor a URL
 _SAFE_TEXT: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("classes", "victim_name"), lambda text: True),
-    **dict.fromkeys(("norm", "goal"), _WORD),
     **dict.fromkeys(("root", "pool", "checkpoint", "cache"), is_local),
 }
 # Folders that get written to, with what shows that one is in that use already. Any other gives way to the default.

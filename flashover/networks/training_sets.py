@@ -21,6 +21,20 @@ def note_training_sets(model: nn.Module, sets: Iterable[TrainingSet]) -> None:
                 vars(module)[KEY].append(known)
 
 
+def keep_in_state_dict(model: nn.Module) -> None:
+    """Has the model's state dict carry them, since workers that were spawned or forked hand back nothing else."""
+    model.register_state_dict_post_hook(_save)
+    model.register_load_state_dict_pre_hook(_load)
+
+
+def _save(model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata[KEY] = training_sets(model)
+
+
+def _load(model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    note_training_sets(model, metadata.get(KEY, ()))
+
+
 def stored_training_sets(checkpoint: dict[str, Any]) -> list[TrainingSet]:
     """Format 1 stored none, and trained on all but the validation share of its data."""
     states = [state[KEY] for state in checkpoint.values() if isinstance(state, dict) and KEY in state]

@@ -1,7 +1,7 @@
 """Finding a network's weights in a file as training scripts save it, without running anything that it carries."""
 
 import pickletools
-import warnings
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
@@ -17,10 +17,12 @@ from flashover.errors import InputError, require
 from flashover.networks.checkpoints import PickledObjectsError, load_weights, read_tensors
 from flashover.networks.training_sets import note_training_sets, stored_training_sets
 
+Weights = dict[str, Any]
+
 _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model", "net")
 
 
-def load_weights_file(network: nn.Module, source: str | Path) -> None:
+def load_weights_file(network: nn.Module, source: str | Path, *, normalisation_given: bool = False) -> None:
     """From safetensors or a state dict, which may be inside a training checkpoint and carry a wrapper's prefix.
 
     Where several sets of weights fit, `PATH#ENTRY` says which.
@@ -36,25 +38,29 @@ def load_weights_file(network: nn.Module, source: str | Path) -> None:
         require(entry is None, f"{path} has no entry {entry} that holds weights of {type(network).__name__}.")
         weights = next((d for _, d in _dicts(content) if any(isinstance(v, Tensor) for v in d.values())), None)
         require(weights, f"{path} holds no state dict.")
-        found = {"": (weights or {}, [])}
+        found = {"": (weights or {}, {})}
     (name, (weights, others)), *rivals = found.items()
     require(
         all(_same(weights, rival) for _, (rival, _) in rivals),
         f"{path} holds several sets of weights that fit: {', '.join(found)}. Name one, as in {path}#{name}",
     )
+    statistics = [name for name, value in others.items() if _is_channel_statistic(name, value)]
+    require(
+        normalisation_given or len(statistics) < 2,
+        f"{path} holds {' and '.join(statistics[:2])} outside the network, which would then get inputs that are not "
+        "normalised. Give them as `mean` and `std`, or [0] and [1] if they are something else.",
+    )
     load_weights(network, weights, path)
     note_training_sets(network, stored_training_sets(content))
-    if statistics := [
-        other for other in others if other.strip("_").endswith(("mean", "mu")) and "running" not in other
-    ]:
-        warnings.warn(
-            f"{path} holds {statistics[0]} outside the network. If it normalised the inputs, give `mean` and `std`.",
-            stacklevel=2,
-        )
 
 
-def _best_fits(content: Any, wanted: dict[str, Any], entry: str | None) -> dict[str, tuple[dict[str, Any], list[str]]]:
-    """The places that hold the most of the wanted weights: each one's weights, and the names that lie beside them."""
+def _is_channel_statistic(name: str, value: Any) -> bool:
+    named = re.search(r"(?<!running)(^|[._])(mean|mu|std|sigma)s?$", name, re.IGNORECASE)
+    return bool(named) and isinstance(value, Tensor) and value.numel() in (1, 3)
+
+
+def _best_fits(content: Any, wanted: dict[str, Any], entry: str | None) -> dict[str, tuple[Weights, Weights]]:
+    """The places that hold the most of the wanted weights: each one's weights, and the entries that lie beside them."""
     scores, places = Counter[tuple[tuple[str, ...], str]](), dict(_dicts(content))
     for place, stored in places.items():
         for key, value in stored.items():
@@ -75,11 +81,11 @@ def _shape(value: Any) -> torch.Size | None:
     return value.shape if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) else None
 
 
-def _parted(stored: dict[str, Any], prefix: str) -> tuple[dict[str, Any], list[str]]:
+def _parted(stored: dict[str, Any], prefix: str) -> tuple[Weights, Weights]:
     if not prefix:
-        return stored, []
+        return stored, {}
     inside = {key.removeprefix(prefix): value for key, value in stored.items() if str(key).startswith(prefix)}
-    return inside, [str(key) for key in stored if not str(key).startswith(prefix)]
+    return inside, {str(key): value for key, value in stored.items() if not str(key).startswith(prefix)}
 
 
 def _dicts(content: Any) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:

@@ -139,7 +139,7 @@ def small_cifar(root):
     return [f"--data.root={root}"]
 
 
-HEAVY = ("vgg16", "googlenet", "resnet18", "cifar10/extraction", "cifar10/trades", "cifar10/pgd_training")
+HEAVY = ("cifar10", "demo/attacks", "szegedy", "carlini_wagner")
 
 
 @pytest.mark.parametrize(

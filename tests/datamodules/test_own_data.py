@@ -155,6 +155,14 @@ def test_a_layout_that_would_lose_or_mislabel_images_is_refused(paths, cause):
         ImageFolder("root").test_dataloader()
 
 
+def test_the_size_is_not_guessed_from_one_of_several():
+    save_image("root/0/a.png")
+    Image.new("L", (6, 5)).save("root/0/b.png")
+    with pytest.raises(InputError, match=r"4×4 and 6×5\. Give --data.size"):
+        ImageFolder("root").test_dataloader()
+    assert next(iter(ImageFolder("root", size=3).test_dataloader()))[0].shape == (2, 3, 3, 3)
+
+
 def test_no_image_vanishes_uncounted():
     for value, name in enumerate(["a.png", "b.tga", "c.jp2", "no_suffix"]):
         save_image(f"root/0/{name}", value)

@@ -61,6 +61,8 @@ def test_a_model_is_never_tested_on_what_it_was_trained_on(kind):
     assert seen_in_a_test(Victim(network()), data(kind, root), ckpt_path=last.path) == held_out
     assert seen_in_a_test(Victim(network(), weights=last.path), data(kind, root)) == held_out
     assert seen_in_a_test(Victim.load_from_checkpoint(last.path), data(kind, root)) == held_out
+    (handed_back := Victim(network())).load_state_dict(victim.state_dict())
+    assert seen_in_a_test(handed_back, data(kind, root)) == held_out
     grown = seen_in_a_test(Victim(load_network(last.path)), data(kind, save(kind, "moved_and_grown", 150)))
     assert grown & set(range(100)) == held_out
 

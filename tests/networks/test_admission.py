@@ -16,17 +16,20 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import flashover
 from flashover.attacks import PGD
-from flashover.callbacks import AttackCallback
+from flashover.callbacks import AttackCallback, LastCheckpoint
 from flashover.cli import trainer as commands
 from flashover.cli.stored import stored_options
+from flashover.datamodules import MNISTSample
 from flashover.errors import InputError
+from flashover.goals import Classification
 from flashover.lightning_modules import Victim
 from flashover.lightning_modules.base import FlashoverModule
-from flashover.networks import HubModel, load_network
+from flashover.networks import HubModel, LeNet, load_network
 from flashover.networks.admission import Admission, admits, subclasses
 from flashover.networks.descriptions import class_path, constructor_parameters, describe
 from flashover.settings import Settings
-from tests.support import REPOSITORY, cli
+from flashover.threats import L2
+from tests.support import REPOSITORY, cli, trainer
 
 KINDS = (nn.Module, FlashoverModule, LightningDataModule, Settings, AttackCallback, Optimizer, LRScheduler)
 RELEASED = json.loads((REPOSITORY / "tests" / "format_1" / "descriptions.json").read_text())
@@ -176,7 +179,7 @@ def test_no_admitted_class_of_flashovers_takes_text_that_could_name_anything_rem
                 except InputError:
                     continue
                 taken |= {(name, text)} if name in vetted["init_args"] else set()
-    labels, local_files, words = {"classes", "victim_name"}, {"root", "pool", "checkpoint"}, {"name", "norm", "goal"}
+    labels, local_files, words = {"classes", "victim_name"}, {"root", "pool", "checkpoint"}, {"name"}
     assert {name for name, _ in taken} - words == labels | local_files
     assert {name for name, text in taken if "://" in text} == labels
     assert {name for name, text in taken if "/" in text or "--" in text}.isdisjoint(words)
@@ -220,6 +223,15 @@ def test_a_description_that_repeats_or_holds_itself_is_refused(forged):
     for mean, cause in ((values, "values"), (endless, "damaged")):
         with pytest.raises(InputError, match=cause):
             load_network(forged(as_network(call("flashover.networks.normalised.Normalise", mean=mean, std=[1]))))
+
+
+def test_an_attack_keeps_its_goal_and_its_norm_through_a_checkpoint():
+    attack, last = PGD(0.5, L2(), steps=1, goal=Classification()), LastCheckpoint()
+    victim = Victim(LeNet((1, 28, 28)), attack=attack)
+    trainer(".", last, max_steps=1, limit_val_batches=0).fit(victim, MNISTSample(batch_size=2))
+    assert Victim.load_from_checkpoint(last.path).attack == attack
+    resumed = commands.run("fit", [f"--ckpt_path={last.path}", "--trainer.accelerator=cpu"], commands.SetUpOnly)
+    assert resumed.model.attack == attack
 
 
 def test_a_class_that_has_moved_is_found_by_its_kind_and_name():

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from flashover.errors import InputError
+from flashover.lightning_modules import Victim
 from flashover.networks.weights import load_weights_file
 from tests.support import same_weights
 
@@ -80,10 +81,12 @@ def test_of_two_sets_that_fit_one_must_be_named():
         loaded("both.safetensors#ema")
 
 
-def test_a_wrappers_normalisation_is_pointed_out():
-    torch.save(network().state_dict(prefix="model.") | {"normalize.mean": torch.ones(3)}, "run.pt")
-    with pytest.warns(UserWarning, match=r"normalize\.mean.*give `mean` and `std`"):
-        loaded("run.pt")
+def test_a_wrappers_normalisation_is_not_dropped():
+    wrapper = {"normalize.mean": torch.ones(3), "normalize.std": torch.ones(3)}
+    torch.save((net := network()).state_dict(prefix="model.") | wrapper, "run.pt")
+    with pytest.raises(InputError, match=r"normalize\.mean and normalize\.std outside the network"):
+        Victim(network(), "run.pt")
+    assert same_weights(Victim(network(), "run.pt", [1] * 3, [1] * 3).network.network.state_dict(), net.state_dict())
 
 
 @pytest.mark.parametrize(
