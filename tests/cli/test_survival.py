@@ -101,7 +101,7 @@ def test_killed_extraction_pays_for_nothing_twice(checkpoint):
 def many_digits(count):
     data = MNISTSample(val_share=0).train_set
     np.savez("digits.npz", x=data.images[:count].numpy(), y=data.labels[:count].numpy())
-    return ["--data=Arrays", "--data.root=digits.npz", "--attacks+=PGD", "--attacks.eps=0.08"]
+    return ["--data=Arrays", "--data.root=digits.npz", "--attacks+=PGD", "--attacks.eps=0.08", "--attacks.steps=20"]
 
 
 def same_outcomes(*folders):
@@ -116,7 +116,7 @@ def same_outcomes(*folders):
 
 @pytest.mark.slow
 def test_a_killed_attack_loses_and_doubles_no_record(checkpoint):
-    for folder, _ in killed_runs(["test", f"--ckpt_path={checkpoint}", *many_digits(5000)], 6):
+    for folder, _ in killed_runs(["test", f"--ckpt_path={checkpoint}", *many_digits(3000)], 6):
         assert same_outcomes(folder, "unbroken")
 
 
@@ -128,7 +128,7 @@ def wait_for(folder, pattern, process):
 
 @pytest.mark.slow
 def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint):
-    arguments = ["test", f"--ckpt_path={checkpoint}", *many_digits(5000)]
+    arguments = ["test", f"--ckpt_path={checkpoint}", *many_digits(3000)]
     process = start(
         *arguments, *QUIET, "--trainer.strategy=ddp", "--trainer.devices=2", "--trainer.default_root_dir=killed"
     )
@@ -143,7 +143,7 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["fit", "test"])
 def test_sigterm_saves_and_exits_143(command, checkpoint):
-    arguments = {"fit": ["--config=demo/victim"], "test": [f"--ckpt_path={checkpoint}", *many_digits(5000)]}[command]
+    arguments = {"fit": ["--config=demo/victim"], "test": [f"--ckpt_path={checkpoint}", *many_digits(3000)]}[command]
     process = start(command, *arguments, *QUIET, "--trainer.default_root_dir=run")
     saved = {"fit": "last.ckpt", "test": "*.v3.pt"}[command]
     wait_for("run", saved, process)

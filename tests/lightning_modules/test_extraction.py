@@ -154,6 +154,15 @@ def test_a_victim_that_adds_noise_keeps_its_cache(model, digits):
     assert victim.state["asked"] == 48 + 8
 
 
+def test_a_victim_that_has_changed_is_copied_as_if_there_were_no_cache(model):
+    victim, small = Service(lambda images: model(images).softmax(1)), {"epochs": 2, "budget": 40, "rounds": 2}
+    extract(victim, **small)
+    victim.state["answer"] = lambda images: model(images).roll(1, 1).softmax(1)
+    cached, fresh = (extract(victim, root=root, **small)[0].inquiry for root in (".", "elsewhere"))
+    assert len(set(cached.asked.tolist()) & set(fresh.asked.tolist())) >= 38  # rounding may swap near ties
+    assert torch.allclose(cached.answers[:10], fresh.answers[:10], atol=1e-4)
+
+
 def test_a_fit_is_not_resumed_with_a_victim_that_has_changed(model):
     victim, last = Service(lambda images: model(images).softmax(1)), LastCheckpoint()
     extract(victim, last, epochs=1, selection="random", budget=30)

@@ -15,13 +15,11 @@ from flashover.evaluation.ranks import Ranks
 from flashover.files import save_tensors
 from flashover.lightning_modules.extraction import head, selection
 from flashover.lightning_modules.extraction.answers import Disclosure
-from flashover.lightning_modules.extraction.black_box import RECHECKED, BlackBox, same_answers
+from flashover.lightning_modules.extraction.black_box import FORMAT, RECHECKED, BlackBox, same_answers
 from flashover.lightning_modules.extraction.pool import Pool
 from flashover.lightning_modules.extraction.selection import Selection
 from flashover.networks.checkpoints import read_tensors
 from flashover.networks.descriptions import describe
-
-_PLAN_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -104,11 +102,14 @@ class Inquiry:
     def _ask(self, number: int, count: int) -> tuple[Tensor, Tensor]:
         # The choice is written down before the first image is asked. A restart, whose student may differ, then
         # finishes the same round and does not pay for another.
-        path = self.victim.folder / f"plan-{self.digest}-{number}.pt"
+        path, known = self.victim.folder / f"plan-{self.digest}-{number}.pt", digest(self.answers)
+        if path.is_file() and read_tensors(path).get("answers", known) != known:  # chosen to copy an earlier victim
+            path = path.with_stem(f"{path.stem}-{known}")
         if not path.is_file():
             order = self._priority(number).argsort(stable=True)
             save_tensors(
-                {"format": _PLAN_FORMAT, "chosen": order[~torch.isin(order, self.asked)][:count].clone()}, path
+                {"format": FORMAT, "answers": known, "chosen": order[~torch.isin(order, self.asked)][:count].clone()},
+                path,
             )
         chosen = read_tensors(path)["chosen"]
         return chosen, torch.cat([self.victim.ask(self.pool.images[rows] / 255) for rows in chosen.split(4096)])
