@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flashover import randomness
+from flashover.attacks.further_inputs import with_fixed_inputs
 from flashover.attacks.result import AttackResult
 from flashover.attacks.searches.gradient_free import rescue_blind
 from flashover.attacks.trial import Trial
@@ -19,6 +20,7 @@ from flashover.engine.search import Search
 from flashover.errors import require
 from flashover.goals import Classification, Goal
 from flashover.metrics import Evidence
+from flashover.models.fixed_inputs import Fixed
 from flashover.models.isolation import isolated
 from flashover.models.prepared import PreparedModel
 from flashover.networks.outputs import Model
@@ -84,6 +86,7 @@ class Attack(Settings, ABC):
         targets: Tensor | None = None,
         *,
         indices: Tensor | None = None,
+        fixed: Fixed | None = None,
     ) -> AttackResult:
         """Attacks a batch.
 
@@ -93,7 +96,10 @@ class Attack(Settings, ABC):
             labels: The true classes; by default the model's own predictions.
             targets: The classes to reach; by default any wrong one will do.
             indices: The samples' places in their data set, which seed their random numbers; by default 0, 1, 2...
+            fixed: The model's further arguments, by name or in order, each with a row for each sample.
         """
+        if fixed is not None:
+            return with_fixed_inputs(self, model, fixed, inputs, labels=labels, targets=targets, indices=indices)
         return self._trial(self._search_and_rescue)(model, inputs, labels, targets, indices)
 
     def judge(

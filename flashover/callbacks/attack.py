@@ -15,6 +15,7 @@ from flashover import lightning_adapter as adapter
 from flashover.attacks import Attack, FunctionAttack, SpeechAttack
 from flashover.errors import require
 from flashover.evaluation.attacker import Attacker
+from flashover.evaluation.batches import BatchKeys, Key
 from flashover.evaluation.evaluator import Evaluator
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.speech import SpeechAttacker
@@ -51,6 +52,12 @@ class AttackCallback(Callback):
         mean: What the dataloader has subtracted from each channel, if it normalises.
         std: What it has divided each channel by.
         allow_chance_accuracy: Outside a fit, goes on with a model that does no better than guessing.
+        input_key: The key or position of the inputs in a batch, where that cannot be told.
+        label_key: That of the labels.
+        fixed_keys: Those of the further arguments of the model's forward pass, in order, which are held fixed.
+        save_examples: Saves the examples as `examples.safetensors`, with a row for each row of `samples.csv`.
+        model_name: What reports call the model.
+        data_name: What they call the data.
 
     Attributes:
         results: The latest records, one entry for each dataloader.
@@ -68,12 +75,20 @@ class AttackCallback(Callback):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         allow_chance_accuracy: bool = False,
+        input_key: Key | None = None,
+        label_key: Key | None = None,
+        fixed_keys: Sequence[Key] | None = None,
+        save_examples: bool = False,
+        model_name: str | None = None,
+        data_name: str | None = None,
     ) -> None:
         require(callable(attack) and not isinstance(attack, type), f"{attack!r} is not an attack; build one first.")
         self.attack = attack if isinstance(attack, Attack | SpeechAttack) else FunctionAttack(attack)
         self.name, self.max_samples, self.every_n_epochs = name or default_name(attack), max_samples, every_n_epochs
         self.target, self.eps, self.export_png, self.mean, self.std = target, eps, export_png, mean, std
         self.allow_chance_accuracy, self.prints = allow_chance_accuracy, True
+        self.input_key, self.label_key, self.fixed_keys = input_key, label_key, fixed_keys
+        self.save_examples, self.model_name, self.data_name = save_examples, model_name, data_name
         self.results: list[AttackRecords] = []
         self._evaluators: list[Evaluator] = []
         self._folders: dict[str, Path] = {}
@@ -92,8 +107,8 @@ class AttackCallback(Callback):
         )
         require((self.mean is None) == (self.std is None), "Give both mean and std, or neither.")
         if isinstance(self.attack, SpeechAttack):
-            plain = (target, self.eps, self.mean, self.export_png) == (None, None, None, False)
-            require(plain, "target, eps, export_png, mean and std do not apply to speech.")
+            plain = (target, self.eps, self.mean, self.export_png or self.save_examples) == (None, None, None, False)
+            require(plain, "target, eps, export_png, save_examples, mean and std do not apply to speech.")
         elif self.eps is not None:
             self.attack.evidence.require_searched(self.eps)
 
@@ -192,8 +207,9 @@ class AttackCallback(Callback):
         on_passes = partial(self._show_progress, trainer)
         if isinstance(self.attack, SpeechAttack):
             return SpeechAttacker(self.attack, module, module.device, on_passes)
-        options = {name: getattr(self, name) for name in ("target", "export_png", "mean", "std")}
-        return TensorAttacker(self.attack, module, module.device, on_passes=on_passes, **options)
+        options = {name: getattr(self, name) for name in ("target", "export_png", "mean", "std", "save_examples")}
+        keys = BatchKeys(self.input_key, self.label_key, self.fixed_keys)
+        return TensorAttacker(self.attack, module, module.device, keys=keys, on_passes=on_passes, **options)
 
     def _show_progress(self, trainer: Trainer, passes: int) -> None:
         """Shows that a long attack is alive, and lets SIGTERM end it."""
@@ -207,6 +223,8 @@ class AttackCallback(Callback):
         found, data = evaluator.conclude(), adapter.datamodule(trainer)
         found.threshold, found.class_names, tag = self.eps, adapter.class_names(trainer), f"{found.stage}/{found.name}"
         found.settings = {
+            "model_name": self.model_name,
+            "data_name": self.data_name,
             "model": describe(getattr(module, "network", module)),
             "checkpoint": trainer.ckpt_path and str(trainer.ckpt_path),
             "epoch": trainer.current_epoch,

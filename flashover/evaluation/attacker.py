@@ -1,6 +1,7 @@
 """What the evaluator needs of an attack on a model, whatever their kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from flashover.evaluation.records import Record
 from flashover.metrics import Evidence
+from flashover.models.fixed_inputs import FixedValues
 from flashover.models.memory import group_size
 
 EXAMPLES_SHOWN = 8
@@ -23,6 +25,7 @@ class Sample(NamedTuple):
     digest: str
     inputs: Tensor
     label: Any
+    fixed: FixedValues | None = None
 
 
 @dataclass
@@ -33,6 +36,13 @@ class Outcome:
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     example: list[Tensor] = field(default_factory=list)
+    adversarial: list[Tensor] = field(default_factory=list)
+    """If the examples are to be saved, one for each record."""
+
+    @property
+    def shown(self) -> Record:
+        """The record that `example` belongs to."""
+        return next((record for record in self.records if record.success and record.distance > 0), self.records[0])
 
 
 @dataclass
@@ -58,12 +68,20 @@ class Attacker(ABC):
     sample_rate: int | None = None
 
     @abstractmethod
-    def split(self, batch: Any) -> list[tuple[str, Tensor, Any]]:
-        """The digest, the inputs and the label of each sample of a batch."""
+    def split(self, batch: Any) -> Sequence[tuple[Any, ...]]:
+        """For each sample of a batch, the fields of a `Sample` from its digest on."""
 
     @abstractmethod
     def attack(self, samples: list[Sample], exports: Path | None) -> list[Outcome]:
         """Files written to `exports` and named in a record's `file` end up beside the records."""
+
+    def most_fragile(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
+        """The few to show: the nearest examples or, since a search under a budget stops early, the soonest found."""
+
+        def effort(outcome: Outcome) -> float:
+            return outcome.shown.distance if self.evidence.eps is None else outcome.shown.queries
+
+        return sorted((outcome for outcome in outcomes if outcome.example), key=effort)[:EXAMPLES_SHOWN]
 
     def group_size(self, sample: Sample) -> int:
         return group_size(self.device, sample.inputs.numel())
@@ -75,6 +93,10 @@ class Attacker(ABC):
     def all_outputs(self, inputs: Tensor) -> Any:
         """The same for every network that has a say in an outcome."""
         return self.output(inputs)
+
+    def probe_context(self) -> list[str]:
+        """Digests of whatever `output` gives the model beside the inputs."""
+        return []
 
     def probe_shape(self, sample: Sample) -> tuple[int, ...]:
         return tuple(sample.inputs.shape)

@@ -10,12 +10,15 @@ import torch
 from flashover import __version__
 from flashover.digests import digest, network_digest
 from flashover.evaluation import behaviour
-from flashover.evaluation.attacker import EXAMPLES_SHOWN, Attacker, Outcome, Sample
+from flashover.evaluation.attacker import Attacker, Outcome, Sample
 from flashover.evaluation.chance import check_above_chance
 from flashover.evaluation.journal import Journal, copy_exports, sample_key
 from flashover.evaluation.ranks import Ranks
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.sample_ids import SampleIds
+from flashover.evaluation.saved_examples import save_examples
+
+_NO_LIMIT = 2**62
 
 
 class _Done(NamedTuple):
@@ -52,9 +55,9 @@ class Evaluator:
         stop_at_chance: bool = False,
     ) -> None:
         self.attacker, self.name, self.stage, self.ranks = attacker, name, stage, ranks
-        self.ids, self.limit = SampleIds(loader, ranks), max_samples or 2**62
+        self.ids, self.limit = SampleIds(loader, ranks), max_samples or _NO_LIMIT
         self.examples: list[Outcome] = []
-        """After `conclude`, the first few outcomes that hold an example."""
+        """After `conclude`, the most fragile samples' outcomes, each with its example."""
         self._weights, self._stop_at_chance = network_digest(attacker.network), stop_at_chance
         job = digest(name, stage, attacker.settings, max_samples, self._weights, __version__)
         self._journal = None if root is None else Journal(root / "unfinished" / job, attacker)
@@ -63,12 +66,24 @@ class Evaluator:
         self._done: list[_Done] = []
         self._recorded: set[str] = set()
         self._digests: set[str] = set()
-        self._examples_kept = self._checked = 0
+        self._outcomes: list[Outcome] = []
+        self._checked = 0
 
     @property
     def finished(self) -> int:
         """How many samples this rank has dealt with."""
         return len(self._done)
+
+    @property
+    def waiting(self) -> int:
+        """How many samples are under attack, or waiting for their group to fill."""
+        return len(self._waiting)
+
+    @property
+    def expected(self) -> int | None:
+        """About how many samples this rank will deal with, if that is known."""
+        most = min(self.ids.total or _NO_LIMIT, self.limit)
+        return None if most == _NO_LIMIT else -(-most // self.ranks.world_size)
 
     @property
     def wants_more(self) -> bool:
@@ -83,10 +98,10 @@ class Evaluator:
 
     def flush(self) -> None:
         """Attacks the samples that are waiting for their group to fill."""
-        samples, self._waiting = self._waiting, []
-        if not samples:
+        if not (samples := self._waiting):
             return
         outcomes = self.attacker.attack(samples, self._journal.folder if self._journal else None)
+        self._waiting = []
         for sample, outcome in zip(samples, outcomes, strict=True):
             self._keep(sample, outcome)
         if self._journal is not None:
@@ -100,7 +115,7 @@ class Evaluator:
         self.flush()
         done = self.ranks.gather(self._done)
         outcomes, self._recorded = self._distinct(done), {sample_key(each.sample_index, each.digest) for each in done}
-        self.examples = [outcome for outcome in outcomes if outcome.example][:EXAMPLES_SHOWN]
+        self._outcomes, self.examples = outcomes, self.attacker.most_fragile(outcomes)
         self.ranks.from_rank_zero(lambda: self._check_accuracy(outcomes, complete=True))
         notes = list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes))
         if left_out := sum(not outcome.records for outcome in outcomes):
@@ -109,6 +124,9 @@ class Evaluator:
             notes.append(f"{repeats} of the {len(done)} samples drawn repeated earlier ones, and were not counted.")
         doubts = tuple(dict.fromkeys(doubt for outcome in outcomes for doubt in outcome.doubts))
         records = sorted((record for outcome in outcomes for record in outcome.records), key=lambda r: r.index)
+        if files := self.ids.source_files():
+            for record in records:
+                record.extra["source"] = files[record.index]
         evidence = replace(self.attacker.evidence, doubts=doubts)
         return AttackRecords(self.name, self.stage, evidence, goal=self.attacker.goal, notes=notes, records=records)
 
@@ -130,7 +148,11 @@ class Evaluator:
             if self._first is not None:
                 probes = behaviour.noise_probes(self.attacker, self._first)
                 responses = behaviour.responses(self.attacker, probes, self.attacker.output)
-                found.settings["behaviour"] = {"probes": digest(*probes), "responses": responses}
+                probed = digest(*probes, *self.attacker.probe_context())
+                found.settings["behaviour"] = {"probes": probed, "responses": responses}
+                found.settings["input_shape"] = list(self._first.inputs.shape)
+                found.settings["labelled"] = self._first.label is not None
+            save_examples(self._outcomes, folder)
             found.write(folder)
 
     def close(self) -> None:
@@ -152,8 +174,10 @@ class Evaluator:
 
     def _keep(self, sample: Sample, outcome: Outcome) -> None:
         if outcome.example:
-            outcome.example = [t.cpu().clone() for t in outcome.example] if self._examples_kept < EXAMPLES_SHOWN else []
-            self._examples_kept += 1
+            outcome.example, rivals = [t.cpu().clone() for t in outcome.example], [*self.examples, outcome]
+            self.examples = self.attacker.most_fragile(rivals)
+            for beaten in (each for each in rivals if not any(each is kept for kept in self.examples)):
+                beaten.example = []
         self._done.append(_Done(sample.place, sample.index, sample.digest, outcome))
 
     def _distinct(self, done: list[_Done]) -> list[Outcome]:

@@ -19,7 +19,7 @@ from flashover.evaluation.records import Record
 from flashover.files import save_tensors
 from flashover.networks.checkpoints import read_tensors
 
-_GROUP, _PROBES = ".v3.pt", "probes.pt"
+_GROUP, _PROBES = ".v4.pt", "probes.pt"
 _fields = attrgetter(*(column.name for column in fields(Record)))
 
 
@@ -44,9 +44,7 @@ class Journal:
         self.attacker, self.folder = attacker, job / uuid.uuid4().hex[:16]
         self._earlier: dict[str, tuple[Path, Outcome]] = {}
         self._read: dict[Path, tuple[set[Path], set[str]]] = {}
-        for folder in job.glob("*"):
-            with suppress(InputError, OSError):  # whatever cannot be read is only attacked again
-                self._take_up(folder)
+        self._unread = list(job.glob("*"))
 
     def _responses(self, probes: list[Tensor]) -> list[list[float]]:
         return behaviour.responses(self.attacker, probes, self.attacker.all_outputs)
@@ -59,11 +57,15 @@ class Journal:
         for stored in map(read_tensors, paths):
             for key, rows, notes, doubts in json.loads(stored["outcomes"]):
                 records, example = [Record(*row) for row in rows], stored["examples"].get(key, [])
-                self._earlier[key] = folder, Outcome(records, tuple(notes), tuple(doubts), example)
+                adversarial = stored["adversarial"].get(key, [])
+                self._earlier[key] = folder, Outcome(records, tuple(notes), tuple(doubts), example, adversarial)
                 keys.add(key)
         self._read[folder] = paths, keys
 
     def earlier(self, sample: Sample) -> Outcome | None:
+        while self._unread:  # only now, since a model with further inputs cannot be probed before its first batch
+            with suppress(InputError, OSError):  # whatever cannot be read is only attacked again
+                self._take_up(self._unread.pop(0))
         with suppress(KeyError, FileNotFoundError):
             folder, outcome = self._earlier.pop(sample_key(sample.index, sample.digest))
             copy_exports(outcome, folder, self.folder)
@@ -78,7 +80,9 @@ class Journal:
         # One text, since torch.save spends microseconds on every object.
         plain = json.dumps([(key, list(map(_fields, o.records)), o.notes, o.doubts) for key, o in keyed.items()])
         examples = {key: outcome.example for key, outcome in keyed.items() if outcome.example}
-        save_tensors({"outcomes": plain, "examples": examples}, self.folder / f"{uuid.uuid4().hex}{_GROUP}")
+        adversarial = {key: outcome.adversarial for key, outcome in keyed.items() if outcome.adversarial}
+        stored = {"outcomes": plain, "examples": examples, "adversarial": adversarial}
+        save_tensors(stored, self.folder / f"{uuid.uuid4().hex}{_GROUP}")
 
     def remove(self, recorded: Collection[str]) -> None:
         """Removes this process's work, and earlier work that has stopped growing and is all among the `recorded`."""

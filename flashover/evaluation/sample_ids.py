@@ -1,11 +1,13 @@
 """Which samples a rank's evaluation batches hold, so that each one counts exactly once."""
 
-from collections.abc import Sized
+import os
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler, Subset
+from torchvision.datasets import DatasetFolder
 
 from flashover.errors import require
 from flashover.evaluation.ranks import Ranks
@@ -35,8 +37,14 @@ class SampleIds:
         source = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler
         self.total = len(source) if isinstance(source, Sized) else None
         plain = type(batches) in (BatchSampler, type(None)) and _draws_each_once(sampler, dataset)
+        self._dataset, self._indexed = dataset, type(sampler) in (SequentialSampler, DistributedSampler)
+        self._indexed &= type(batches) in (BatchSampler, type(None))
         self.may_repeat = not plain and not isinstance(loader, list | tuple)
         """Whether two equal samples may be one drawn twice, and not two that the data set holds."""
+
+    def source_files(self) -> Sequence[str]:
+        """The file that each index was read from, where the data set says so and the loader keeps to its indices."""
+        return _source_files(self._dataset) if self._indexed else ()
 
     def next(self, count: int) -> BatchIds:
         local = torch.arange(self.seen, self.seen + count)
@@ -46,6 +54,15 @@ class SampleIds:
             return BatchIds(local, local, local % self.world == self.rank)
         place = local * self.world + self.rank
         return BatchIds(place if self.order is None else self.order[local], place, place < self.total)
+
+
+def _source_files(dataset: Any) -> Sequence[str]:
+    if isinstance(dataset, Subset):
+        files = _source_files(dataset.dataset)
+        return files and [files[index] for index in dataset.indices]
+    if isinstance(dataset, DatasetFolder):
+        return [os.path.relpath(path, dataset.root) for path, _ in dataset.samples]
+    return getattr(dataset, "source_files", ())
 
 
 def _draws_each_once(sampler: Any, dataset: Any) -> bool:

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from flashover.attacks import Attack, AttackResult, PreparedModel
 from flashover.digests import digest, row_digests
 from flashover.errors import require
-from flashover.evaluation.attacker import EXAMPLES_SHOWN, Attacker, Outcome, Sample
-from flashover.evaluation.batches import inputs_and_labels
+from flashover.evaluation.attacker import Attacker, Outcome, Sample
+from flashover.evaluation.batches import BatchKeys
+from flashover.evaluation.pixel_view import PixelView
 from flashover.evaluation.png_export import export_pngs
 from flashover.evaluation.records import Answer, Record
 from flashover.evaluation.targets import Target, target_turns
 from flashover.goals import Classification
 from flashover.models import checks
-from flashover.networks.normalised import Normalised
+from flashover.models.fixed_inputs import FixedValues, sharing_groups
 
 # A longer label or prediction, such as a map of pixels, is recorded as its digest.
 _LONGEST_ROW = 100
@@ -40,36 +41,48 @@ class TensorAttacker(Attacker):
         export_png: bool = False,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        keys: BatchKeys = BatchKeys(),  # noqa: B008 - frozen
+        save_examples: bool = False,
         on_passes: Callable[[int], object] | None = None,
     ) -> None:
-        options = {"target": target, "export_png": export_png, "mean": mean, "std": std}
+        options: dict[str, Any] = {"target": target, "export_png": export_png, "mean": mean, "std": std}
+        options |= {"save_examples": save_examples, "departures": getattr(attack, "departures", ())}
         settings = {"attack": attack.identity(), "attack_code": _code_digest(attack), **options}
         evidence = replace(attack.evidence, targeted=attack.evidence.targeted or target is not None)
         goal = "" if attack.untargeted_goal == Classification() else repr(attack.goal)
         super().__init__(network, device, evidence, settings, goal, attack.bounds)
         self.method, self.target, self.export_png = attack, target, export_png
-        self.normalised = None if mean is None or std is None else Normalised(network, mean, std).to(device)
-        self.model = PreparedModel(self.normalised or network)
-        self.model.on_passes = on_passes
+        self.keys, self.save_examples = keys, save_examples
+        self.view = PixelView(network, mean, std, on_passes).to(device)
+        self._probed_with: FixedValues | None = None
 
-    def split(self, batch: Any) -> list[tuple[str, Tensor, Any]]:
-        inputs, labels = inputs_and_labels(batch)
-        if self.normalised is not None:
-            inputs = self.normalised.normalise.undo(inputs.to(self.device))
-            clipped = inputs.clamp(*(torch.as_tensor(bound).to(inputs) for bound in self.bounds))
-            inputs = torch.where((inputs - clipped).abs() < 1e-5, clipped, inputs)
+    @property
+    def model(self) -> PreparedModel:
+        return self.view.model
+
+    def split(self, batch: Any) -> Sequence[tuple[Any, ...]]:
+        parts = self.keys.parts(batch, self.network)
+        inputs = self.view.pixels(parts.inputs, self.bounds)
         checks.check_inputs(inputs, self.bounds)
-        return split_tensors(inputs, labels)
+        samples = split_tensors(inputs, parts.labels)
+        if not (values := self.view.fixed_values(parts)):
+            return samples
+        self._probed_with = self._probed_with or values[0]
+        return [(digest(own, fixed.digest), *rest, fixed) for (own, *rest), fixed in zip(samples, values, strict=True)]
 
     def attack(self, samples: list[Sample], exports: Path | None) -> list[Outcome]:
         by_shape = groupby(samples, lambda sample: sample.inputs.shape)
-        return [outcome for _, alike in by_shape for outcome in self._attack_alike(list(alike), exports)]
+        return [outcome for _, alike in by_shape for outcome in self._attack_groups(list(alike), exports)]
 
     def result(self, inputs: Tensor, labels: Tensor | None, targets: Tensor | None, indices: Tensor) -> AttackResult:
         return self.method(self.model, inputs, labels, targets, indices=indices)
 
     def output(self, inputs: Tensor) -> Any:
-        return (self.normalised or self.network)(inputs[None])
+        self.view.hold(self._probed_with)
+        return self.model.model(inputs[None])
+
+    def probe_context(self) -> list[str]:
+        return [] if self._probed_with is None else [self._probed_with.digest]
 
     def classes(self, sample: Sample) -> int | None:
         if self.goal or sample.label is None or sample.label.ndim:
@@ -78,6 +91,15 @@ class TensorAttacker(Attacker):
 
     def left_out(self, count: int, total: int) -> str:
         return f"{count} samples of the target class itself were left out."
+
+    def _attack_groups(self, samples: list[Sample], exports: Path | None) -> list[Outcome]:
+        if self._probed_with is None:
+            return self._attack_alike(samples, exports)
+        outcomes: dict[int, Outcome] = {}
+        for group in sharing_groups(sample.fixed or FixedValues() for sample in samples):
+            self.view.hold(samples[group[0]].fixed)
+            outcomes |= zip(group, self._attack_alike([samples[n] for n in group], exports), strict=True)
+        return [outcomes[n] for n in range(len(samples))]
 
     def _attack_alike(self, samples: list[Sample], exports: Path | None) -> list[Outcome]:
         inputs, labels = stacked(samples, self.device)
@@ -88,15 +110,19 @@ class TensorAttacker(Attacker):
             extras: list[dict[str, Any]] = [{} for _ in range(len(rows))]
             if self.export_png and exports is not None:
                 extras = export_pngs(self.method, self.model, inputs[rows], result, targets, indices[rows], exports)
-            shown = 0
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
                 record = Record(sample.index, **cells, input_digest=sample.digest, extra=extras[n])
                 outcome.notes = _joined(outcome.notes, result.notes)
                 outcome.doubts = _joined(outcome.doubts, result.evidence.doubts)
-                if shown < EXAMPLES_SHOWN and record.success and record.distance > 0 and not outcome.example:
-                    outcome.example, shown = [sample.inputs, result.adversarial[n]], shown + 1
+                if record.success and record.distance > 0 and not outcome.example:
+                    outcome.example = [sample.inputs, result.adversarial[n]]
+                if self.save_examples:
+                    outcome.adversarial.append(result.adversarial[n].to("cpu", copy=True))
                 outcome.records.append(record)
+        shown = set(map(id, self.most_fragile(outcomes)))
+        for outcome in outcomes:
+            outcome.example = outcome.example if id(outcome) in shown else []
         return outcomes
 
 

@@ -31,6 +31,7 @@ _WORD = re.compile(r"[\w-]*").fullmatch
 is_local = re.compile(r"(?![/\\]{2}|.*://).*").fullmatch  # neither a network share nor a URL
 _SAFE_TEXT: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("classes", "victim_name"), lambda text: True),
+    **dict.fromkeys(("model_name", "data_name", "input_key", "label_key", "fixed_keys"), lambda text: True),
     **dict.fromkeys(("root", "pool", "checkpoint", "cache"), is_local),
 }
 # Folders that get written to, with what shows that one is in that use already. Any other gives way to the default.
