@@ -2,9 +2,29 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
+
+from jsonargparse.typing import register_type
 
 from flashover.errors import require
+
+
+class _Ratio(float):
+    """Lets any LightningCLI read 8/255 where a `Size` is expected. What it reads is a plain float."""
+
+
+register_type(
+    _Ratio,
+    serializer=float,
+    deserializer=lambda text: float(Fraction(str(text).replace(" ", ""))),
+    deserializer_exceptions=(ValueError, ZeroDivisionError),
+    type_check=lambda value, _: isinstance(value, float),
+)
+if TYPE_CHECKING:
+    Size = float
+else:
+    Size = float | _Ratio
 
 
 @dataclass(frozen=True)
@@ -15,6 +35,8 @@ class Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, kinds = getattr(self, setting.name), (setting.type, *get_args(setting.type))
+            if setting.name == "norm" and isinstance(value, str):  # the field writes Linf and L2
+                object.__setattr__(self, "norm", value := value.lower())
             choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
             if choices and not isinstance(value, Settings):
                 require(value in choices, f"{setting.name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -2,6 +2,7 @@
 
 from flashover.attacks.apgd import APGD
 from flashover.attacks.audit import Audit
+from flashover.attacks.autoattack import AutoAttack
 from flashover.attacks.base import Attack, BudgetAttack, MinimisingAttack
 from flashover.attacks.carlini_wagner import CarliniWagnerL2
 from flashover.attacks.generator import GeneratorAttack
@@ -21,6 +22,7 @@ __all__ = [
     "Attack",
     "AttackResult",
     "Audit",
+    "AutoAttack",
     "BudgetAttack",
     "CarliniWagnerL2",
     "FunctionAttack",

@@ -62,7 +62,9 @@ class AttackResult:
 
     def __str__(self) -> str:
         name = "accuracy under the targeted attack" if self.evidence.targeted else "robust accuracy"
-        figures = f"clean accuracy {self.clean_accuracy}, {name} {self.robust_accuracy}"
-        if self.evidence.eps is None:
-            figures += f", median distance {statistics.median(self.distance.tolist()):.4g}"
+        outcome = f"{name} {self.robust_accuracy}"
+        if self.evidence.eps is None:  # with no limit on its size, a perturbation fools every model
+            median = statistics.median(self.distance.tolist())
+            outcome = f"success {self.success_rate.value:.1%}, median distance {median:.4g}{self.robust_accuracy.mark}"
+        figures = f"clean accuracy {self.clean_accuracy}, {outcome}"
         return "\n".join(dict.fromkeys([figures, *self.evidence.doubts, *self.notes]))

@@ -9,30 +9,33 @@ from typing import Any
 import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from tqdm.auto import tqdm
 
 from flashover import lightning_adapter as adapter
 from flashover.attacks import Attack, FunctionAttack, SpeechAttack
+from flashover.callbacks.hyperparameters import log_hyperparameters
 from flashover.errors import require
 from flashover.evaluation.attacker import Attacker
 from flashover.evaluation.batches import BatchKeys, Key
 from flashover.evaluation.evaluator import Evaluator
+from flashover.evaluation.names import snake_case
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.speech import SpeechAttacker
 from flashover.evaluation.summary import summarise
 from flashover.evaluation.targets import Target
 from flashover.evaluation.tensors import TensorAttacker
 from flashover.networks.descriptions import describe
+from flashover.reports.formats import markdown
 from flashover.reports.gallery import show
-from flashover.reports.tables import summary_table
+from flashover.reports.progress import Progress
+from flashover.reports.tables import summary_rows, summary_table
+from flashover.settings import Size
 
 
 def default_name(attack: object) -> str:
     if isinstance(attack, SpeechAttack):
         return attack.loss
     attack = attack.function if isinstance(attack, FunctionAttack) else attack
-    name = getattr(attack, "__name__", type(attack).__name__)
-    return re.sub(r"\W", "", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
+    return snake_case(getattr(attack, "__name__", type(attack).__name__))
 
 
 class AttackCallback(Callback):
@@ -68,7 +71,7 @@ class AttackCallback(Callback):
         attack: Attack | SpeechAttack,
         name: str | None = None,
         target: Target = None,
-        eps: float | None = None,
+        eps: Size | None = None,
         max_samples: int | None = None,
         every_n_epochs: int = 1,
         export_png: bool = False,
@@ -92,8 +95,8 @@ class AttackCallback(Callback):
         self.results: list[AttackRecords] = []
         self._evaluators: list[Evaluator] = []
         self._folders: dict[str, Path] = {}
-        self._bar: Any = None
-        self._passes = 0
+        self._progress = Progress(shown=False)
+        self._hidden_bar: Any = None
         self._check_settings()
 
     def _check_settings(self) -> None:
@@ -126,13 +129,27 @@ class AttackCallback(Callback):
         require(len(namesakes) == 1, f"Two attacks are named {self.name!r}. Give each its own `name`.")
         adapter.set_up(trainer)
         adapter.leave_inference_mode(trainer)
-        self._folders, self.results = {}, []
+        self._folders, self.results, bar = {}, [], trainer.progress_bar_callback
+        if stage != "fit" and self is _all_of(trainer)[0]:
+            log_hyperparameters(trainer, pl_module, {each.name: each.attack for each in _all_of(trainer)})
+            if bar is not None and getattr(bar, "is_enabled", False):  # it would stand still while an attack runs
+                self._hidden_bar = bar
+                bar.disable()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._progress.close()
+        if self._hidden_bar is not None:
+            self._hidden_bar.enable()
+        self._evaluators, self._hidden_bar, self._progress = [], None, Progress(shown=False)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluators, self._passes, fitting = [], 0, adapter.fitting(trainer)
+        self._evaluators, fitting, first = [], adapter.fitting(trainer), _all_of(trainer)[0]
+        shown = self._hidden_bar is not None or getattr(trainer.progress_bar_callback, "is_enabled", False)
+        self._progress = Progress(shown and trainer.is_global_zero) if self is first else first._progress
         if trainer.sanity_checking or (fitting and not self._is_due(trainer)):
             return
         adapter.require_chosen_weights(trainer)
+        track = self._progress.track(self.name, self.attack)
         attacker, loaders = self._attacker(trainer, pl_module), adapter.evaluation_loaders(trainer)
         self._evaluators = [
             Evaluator(
@@ -147,9 +164,7 @@ class AttackCallback(Callback):
             )
             for number, loader in enumerate(loaders)
         ]
-        total = -(-sum(min(each.ids.total or 0, each.limit) for each in self._evaluators) // trainer.world_size)
-        shown = trainer.is_global_zero and getattr(trainer.progress_bar_callback, "is_enabled", False)
-        self._bar = tqdm(desc=self.name, total=total or None, unit="sample", leave=False, disable=not shown)
+        track.evaluators = self._evaluators
 
     def on_validation_batch_end(
         self,
@@ -172,14 +187,20 @@ class AttackCallback(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluators:
             self.results = [self._conclude(trainer, pl_module, evaluator) for evaluator in self._evaluators]
-            self._bar.close()
+        if self is _all_of(trainer)[-1]:
+            self._progress.close()
+            found = [records for each in _all_of(trainer) if each._evaluators for records in each.results]
+            for board in adapter.tensorboards(trainer) if found else ():
+                board.add_text(
+                    f"{found[0].stage}/summary", markdown(summary_rows(found)), adapter.logging_step(trainer)
+                )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for evaluator in self._evaluators:
             evaluator.close()
         if self._evaluators and self.prints and trainer.is_global_zero and not adapter.fitting(trainer):
-            tqdm.write(summary_table(self.results))
-        self._evaluators, self._bar = [], None
+            print(summary_table(self.results))
+        self._evaluators = []
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_end = on_validation_batch_end
@@ -187,9 +208,7 @@ class AttackCallback(Callback):
     on_test_end = on_validation_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self._evaluators, self._bar = [], None
+        self.teardown(trainer, pl_module, "")
 
     def _is_due(self, trainer: Trainer) -> bool:
         epoch = trainer.current_epoch + 1
@@ -213,9 +232,7 @@ class AttackCallback(Callback):
 
     def _show_progress(self, trainer: Trainer, passes: int) -> None:
         """Shows that a long attack is alive, and lets SIGTERM end it."""
-        self._passes += passes
-        self._bar.set_postfix_str(f"{self._passes:,} model calls", refresh=False)
-        self._bar.update(sum(evaluator.finished for evaluator in self._evaluators) - self._bar.n)
+        self._progress.tracks[self.name].count(passes)
         if not adapter.fitting(trainer):
             adapter.stop_on_sigterm(trainer)
 
@@ -232,13 +249,17 @@ class AttackCallback(Callback):
             "versions": {"lightning": lightning.__version__},
         }
         figures = {f"{tag}/{name}": value for name, value in summarise(found).scalars().items()}
-        adapter.log_shared(module, figures, ("robust_accuracy",))
+        adapter.log_shared(module, figures, ("median_distance" if found.budget is None else "robust_accuracy",))
         if tag not in self._folders:  # one for the whole of a fit
             self._folders[tag] = adapter.new_run_folder(trainer, tag)
         evaluator.save(found, self._folders[tag])
         if trainer.is_global_zero:
             show(found, evaluator, adapter.tensorboards(trainer), adapter.logging_step(trainer))
         return found
+
+
+def _all_of(trainer: Trainer) -> list[AttackCallback]:
+    return [callback for callback in adapter.callbacks(trainer) if isinstance(callback, AttackCallback)]
 
 
 class SpeechAttackCallback(AttackCallback):

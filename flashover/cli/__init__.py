@@ -10,17 +10,19 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from flashover import __version__
+from flashover.cli.help import short_help
 from flashover.errors import InputError
 
 # Each command's module, and its line of help.
 COMMANDS = {
+    "audit": ("audit", "from a model and data to robust accuracy, its curve and a page"),
     "demo": ("demo", "train a small victim and attack it; needs no network"),
     "fit": ("trainer", "train a victim, a copy of one, or an AdvExGAN"),
     "validate": ("trainer", "evaluate and attack a model on the validation data"),
     "test": ("trainer", "evaluate and attack a model on the test data"),
     "curve": ("curve", "extract a victim at several budgets, for each kind of answer"),
     "transfer": ("transfer", "the matrix of generators and source models against target models"),
-    "report": ("report", "one HTML page and a JSON summary from the records of runs"),
+    "report": ("report", "a page, or a table for a paper, from the records of runs"),
     "batch-size": ("batch_size", "find the largest batch that fits; takes the options of test"),
     "doctor": ("doctor", "check the fast path against the plain one on this machine"),
     "recipes": ("recipes", "list the recipes that --config takes by name"),
@@ -45,6 +47,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if command not in COMMANDS:
             raise InputError(f"There is no command {command!r}.{suggestion(command, list(COMMANDS))}")
+        if COMMANDS[command][0] == "trainer" and {"-h", "--help"} & set(arguments):
+            print(short_help(command))
+            return
+        if argv is None and not sys.stderr.isatty():
+            os.environ.setdefault("TQDM_DISABLE", "1")  # other libraries' bars, which would litter a log file
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for the classes that a user names
         load = _import_for_good if argv is None else importlib.import_module

@@ -1,6 +1,7 @@
 """`flashover demo`: the main job from end to end, on the sample of MNIST that ships in the package."""
 
 import argparse
+from pathlib import Path
 
 from flashover.files import local_path, new_folder
 
@@ -12,6 +13,7 @@ def run(command: str, arguments: list[str]) -> None:
 
     from flashover.callbacks import LastCheckpoint
     from flashover.cli import trainer
+    from flashover.reports.page import Report
 
     where = [f"--trainer.default_root_dir={new_folder(folder)}", "--trainer.devices=1"]
     print("Training a small network on 5,000 MNIST digits...", flush=True)
@@ -19,4 +21,6 @@ def run(command: str, arguments: list[str]) -> None:
     checkpoint = next(c.path for c in fitted.trainer.checkpoint_callbacks if isinstance(c, LastCheckpoint))
     print("\nAttacking it on digits that it has not seen...", flush=True)
     tested = trainer.run("test", ["--config=demo/attacks", f"--ckpt_path={checkpoint}", *where])
-    print(f"Checkpoint: {checkpoint}\n\nTo look round: tensorboard --logdir {tested.trainer.default_root_dir}")
+    root = Path(tested.trainer.default_root_dir)
+    (report := Report([root])).write(page := root / "report.html")
+    print(f"Checkpoint: {checkpoint}\n\n{report.text()}\n\nOpen the report in a browser: {page}")

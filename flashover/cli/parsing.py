@@ -34,6 +34,8 @@ def spelled_out(option: str, value: Any) -> Any:
         return [spelled_out(option, item) for item in value]
     if option.endswith(("class_path", "network", "generator")) and value in networks.__all__:
         return f"flashover.networks.{value}"
+    if re.search(r"(^|[.-])norm$", option) and isinstance(value, str) and re.fullmatch(r"L(?i:inf|\d)", value):
+        return value.lower()
     match = _FRACTION.fullmatch(value) if isinstance(value, str) and not TEXT_OPTION.search(option) else None
     return float(match[1]) / float(match[2]) if match else value
 

@@ -1,11 +1,14 @@
 """`flashover report`: a page and a JSON summary from the records of one run or several."""
 
 import argparse
-import json
+import sys
 from fractions import Fraction
+from functools import partial
 
 from flashover.errors import require
 from flashover.files import local_path, replacing
+
+_SUFFIXES = {".html": "html", ".tex": "latex", ".md": "markdown", ".csv": "csv"}
 
 
 def number(text: str) -> float:
@@ -17,13 +20,19 @@ def number(text: str) -> float:
 
 def budget(text: str) -> tuple[str, float]:
     norm, _, size = text.rpartition("=")
-    return norm, number(size)
+    return norm.lower(), number(size)
 
 
 def _options(command: str, arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(f"flashover {command}", description="Makes one HTML page from stored records.")
+    parser = argparse.ArgumentParser(
+        f"flashover {command}", description="Makes a page, or a table for a paper, from stored records."
+    )
     parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="folders to search for records")
-    parser.add_argument("--out", help="the page; by default report.html in the first folder")
+    parser.add_argument("--format", choices=_SUFFIXES.values(), help="the page, or only its table of models")
+    parser.add_argument("--out", help="by default a page is report.html in the first folder, and a table is printed")
+    parser.add_argument("--figures", choices=["pdf", "svg", "png"], help="also saves the plot of all the models")
+    parser.add_argument("--name", action="append", default=[], help="what to call a model; once for each folder")
+    parser.add_argument("--data_name", metavar="NAME", help="what to call the data")
     parser.add_argument(
         "--eps",
         type=budget,
@@ -42,28 +51,38 @@ def run(command: str, arguments: list[str]) -> None:
     least, runs, budgets = options.min_robust_accuracy, list(map(local_path, options.runs)), dict(options.eps)
     page = local_path(options.out or runs[0] / "report.html")
     require(least is None or 0 <= least <= 1, "--min_robust_accuracy is a share between 0 and 1, such as 0.45.")
-    require(page.suffix == ".html", "--out must end in .html.")
+    style = options.format or _SUFFIXES.get(page.suffix)
+    fits = not options.out or (page.suffix in _SUFFIXES and _SUFFIXES[page.suffix] == style)
+    require(fits, f"--out must end in the suffix of its format: {', '.join(_SUFFIXES)}.")
     require(all(size >= 0 for size in budgets.values()), "--eps must be zero or more.")
     one_each = len(budgets) == len(options.eps) and ("" not in budgets or len(budgets) == 1)
     require(one_each, "Give --eps once, or once for each norm, as in `--eps linf=8/255 --eps l2=0.5`.")
 
+    from flashover.reports import plots
     from flashover.reports.page import Report
 
-    report = Report(runs, budgets.get("", budgets or None))
-    summary = json.dumps(report.summary(), indent=1, allow_nan=False)
-    for path, text in ((page, report.html()), (page.with_suffix(".json"), summary)):
-        with replacing(path) as draft:
-            draft.write_text(text, encoding="utf-8")
-    for title, cases in report.worst_cases.items():
-        for case in cases:
-            print(f"{title}, worst case at {case.budget}: {case.robust_accuracy}")
-        for missing in report.unsearched[title]:
-            print(f"{title}: no attack searched {missing}")
-    print(f"Report: {page}\nSummary: {page.with_suffix('.json')}")
+    report = Report(runs, budgets.get("", budgets or None), options.name, options.data_name)
+    # A table that is printed has the standard output to itself.
+    tell = partial(print, file=sys.stdout if style == "html" or options.out else sys.stderr)
+    tell(report.text())
+    if style == "html":
+        report.write(page)
+        tell(f"Report: {page}\nSummary: {page.with_suffix('.json')}")
+    else:
+        require(report.evaluations, "There are no attacks' records to make a table of.")
+        if options.out:
+            with replacing(page) as draft:
+                draft.write_text(report.table.text(str(style)), encoding="utf-8")
+            tell(f"Table: {page}")
+        else:
+            print(report.table.text(str(style)), end="")
+    for name, figure in report.figures().items() if options.figures else ():
+        plots.save(figure, path := page.with_name(f"{page.stem}_{name}.{options.figures}"))
+        tell(f"Figure: {path}")
 
     worst = [case for cases in report.worst_cases.values() for case in cases]
     if least is not None and any(case.robust_accuracy.value < least for case in worst):
-        print(f"Robust accuracy is below {least:.1%}.")
+        tell(f"Robust accuracy is below {least:.1%}.")
         raise SystemExit(1)
     complete = worst and all(report.worst_cases.values()) and not any(report.unsearched.values())
     require(

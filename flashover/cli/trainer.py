@@ -1,6 +1,7 @@
 """`fit`, `validate` and `test`: LightningCLI with recipes, attacks, and checkpoints that bring their own settings."""
 
 import logging
+import sys
 import warnings
 from collections import Counter
 from typing import Any
@@ -14,6 +15,7 @@ import flashover.datamodules  # noqa: F401 - the parser finds imported classes b
 from flashover import lightning_adapter as adapter
 from flashover.attacks import Attack, SpeechAttack
 from flashover.callbacks import AtomicCheckpointIO, AttackCallback, LastCheckpoint
+from flashover.callbacks.epoch_lines import EpochLines
 from flashover.cli import parsing
 from flashover.cli.arguments import expanded
 from flashover.cli.stored import resumed_settings
@@ -30,6 +32,9 @@ _SHARED_ATTACK_OPTIONS = {
     "max_samples": (int | None, "Attack only the first samples."),
     "target": (Target, "The class to reach: an index, random, least_likely or all."),
     "export_png": (bool | None, "Save each example as a PNG that is judged again."),
+    "save_examples": (bool | None, "Save the examples as safetensors."),
+    "name": (str | None, "What reports call the model."),
+    "data_name": (str | None, "What reports call the data."),
     "allow_chance_accuracy": (bool | None, "Attack a model even if it does no better than guessing."),
 }
 
@@ -67,7 +72,7 @@ class FlashoverCLI(adapter.PlainCLI):
         if checkpointing := self.subcommand == "fit" and settings.enable_checkpointing is not False:
             callbacks.append(LastCheckpoint())
         if settings.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
-            callbacks.append(TQDMProgressBar(refresh_rate=10))
+            callbacks.append(TQDMProgressBar(refresh_rate=10) if sys.stdout.isatty() else EpochLines())
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
         if isinstance(self.model, FlashoverModule) and self.subcommand == "fit":
@@ -76,6 +81,7 @@ class FlashoverCLI(adapter.PlainCLI):
 
     def _attack_callbacks(self) -> list[Callback]:
         shared = {name: self.options[name] for name in _SHARED_ATTACK_OPTIONS if self.options[name] is not None}
+        shared = {"model_name" if name == "name" else name: value for name, value in shared.items()}
         callbacks, uses = list[Callback](), Counter[str]()
         for attack in self.options.attacks:
             callback = attack if isinstance(attack, AttackCallback) else AttackCallback(attack)
@@ -176,7 +182,7 @@ def quieten() -> None:
 
 def run(command: str, arguments: list[str], kind: type[FlashoverCLI] = FlashoverCLI) -> FlashoverCLI:
     quieten()
-    arguments, trust = expanded(command, arguments)
+    arguments, trust = expanded(command, ["--help"] if "--trainer.help" in arguments else arguments)
     with trusting(trust):
         return kind(
             args=arguments,

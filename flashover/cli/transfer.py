@@ -1,9 +1,8 @@
 """`flashover transfer`: how well examples from each source fool each target."""
 
-import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,16 +21,17 @@ from flashover.digests import network_digest
 from flashover.errors import require
 from flashover.evaluation.attacker import Attacker
 from flashover.evaluation.batches import inputs_and_labels
-from flashover.evaluation.evaluator import Evaluator
+from flashover.evaluation.evaluator import Evaluator, feed
+from flashover.evaluation.names import telling_parts
 from flashover.evaluation.ranks import Ranks, destroy_process_groups
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.summary import summarise
 from flashover.evaluation.tensors import TensorAttacker
 from flashover.evaluation.transfer import COLLAPSED, Source, TransferAttacker
 from flashover.files import local_path, new_folder
-from flashover.networks import load_network
-from flashover.networks.checkpoints import read_tensors, stored_part
+from flashover.networks.checkpoints import outline, stored_part
 from flashover.networks.descriptions import describe
+from flashover.networks.sources import open_model
 from flashover.reports.plots import publish
 from flashover.reports.tables import remarks
 from flashover.reports.transfer import BASELINE, TransferMatrix
@@ -41,7 +41,7 @@ def _parser() -> parsing.Parser:
     parser = parsing.Parser(
         prog="flashover transfer", description="The matrix of sources against targets at one L∞ eps."
     )
-    named = "checkpoints, each perhaps as NAME=PATH"
+    named = "checkpoints, hub names or file.py:Name@weights, each perhaps as NAME=MODEL"
     parser.add_argument("--targets", nargs="+", required=True, help=f"the classifiers to fool: {named}")
     parser.add_argument("--sources", nargs="+", required=True, help=f"generators, or classifiers to attack: {named}")
     parser.add_argument("--eps", type=lambda text: float(parsing.spelled_out("eps", text)), required=True)
@@ -62,28 +62,29 @@ def _parser() -> parsing.Parser:
 
 def _named(entries: list[str]) -> dict[str, str]:
     """A name for each checkpoint: the one given, or the parts of its path that tell it from the others."""
-    pairs = [(None, entry) if Path(entry).exists() or "=" not in entry else entry.split("=", 1) for entry in entries]
-    parts = [Path(path).with_suffix("").parts for _, path in pairs]
-    common = set.intersection(*map(set, parts))
-    names = [
-        name or os.sep.join(p for p in own if p not in common) or own[-1]
-        for (name, _), own in zip(pairs, parts, strict=True)
-    ]
-    require(len(set(names)) == len(names), "Two checkpoints have the same name; write NAME=PATH.")
+    given = [None if Path(entry).exists() else re.fullmatch(r"([^=:]+)=(.+)", entry) for entry in entries]
+    pairs = [match.groups() if match else (None, entry) for match, entry in zip(given, entries, strict=True)]
+    told = telling_parts([path.removesuffix(".ckpt") for _, path in pairs])
+    names = [name or parts for (name, _), parts in zip(pairs, told, strict=True)]
+    require(len(set(names)) == len(names), "Two models have the same name; write NAME=MODEL.")
     return {name: path for name, (_, path) in zip(names, pairs, strict=True)}
+
+
+def _is_checkpoint(source: str) -> bool:
+    return Path(source).is_file() and isinstance(stored := outline(source), dict) and "flashover" in stored
 
 
 def _source(path: str, options: Any, device: torch.device) -> tuple[str, Source]:
     """What kind of source a checkpoint is, and the source."""
-    stored = stored_part(read_tensors(path), path)
-    if "generator" in stored["networks"]:
+    stored = stored_part(outline(path), path) if _is_checkpoint(path) else None
+    if stored and "generator" in stored["networks"]:
         require(stored["model"]["init_args"]["target"] is None, f"{path} holds a targeted generator.")
         attack = GeneratorAttack(path, options.eps, tuple(options.trust))
         generator, first_class = attack.generator.to(device), torch.zeros(1, dtype=torch.long, device=device)
         return "generator", Source(attack.examples, lambda x: generator(x, first_class), options.eps, attack.identity())
     # With no random start, an example does not depend on how the samples were shared out.
     steps = PGD(options.eps, steps=20, random_start=False) if options.attack == "PGD" else FGSM(options.eps)
-    model = PreparedModel(network := load_network(path, trust=options.trust).to(device))
+    model = PreparedModel(network := open_model(path, trust=options.trust).to(device))
     identity = steps.identity() | {"source": path, "source_digest": network_digest(network)}
     return f"{options.attack} on", Source(partial(steps.perturb, model), network, options.eps, identity)
 
@@ -94,7 +95,8 @@ def _options(arguments: list[str]) -> Any:
     first_target = next((value for option, value in given if option == "--targets" and value), None)
     trust = [value for option, value in given if option == "--trust" and value]
     own_data = any(option == "--data" for option, _ in given)
-    stored = [] if own_data or not first_target else stored_data(min(_named([first_target]).values()), trust)
+    first = min(_named([first_target]).values()) if first_target and not own_data else ""
+    stored = stored_data(first, trust) if _is_checkpoint(first) else []
     parser = _parser()
     return parser.instantiate(parser.parse_args([*stored, *arguments]))
 
@@ -117,15 +119,10 @@ def _attackers(
     return column | {name: TransferAttacker(source, network, device) for name, source in sources.items()}
 
 
-def _feed(evaluators: list[Evaluator], loader: Iterable[Any]) -> None:
+def _labelled(loader: Iterable[Any]) -> Iterator[Any]:
     for batch in loader:
         require(inputs_and_labels(batch)[1] is not None, "The data have no labels.")
-        for evaluator in evaluators:
-            evaluator.add(batch)
-        if not evaluators[0].wants_more:
-            break
-    for evaluator in evaluators:
-        evaluator.flush()
+        yield batch
 
 
 def _folder_name(name: str) -> str:
@@ -134,7 +131,7 @@ def _folder_name(name: str) -> str:
 
 def run(command: str, arguments: list[str]) -> None:
     options = _options(arguments)
-    require(options.data is not None, "The first target's checkpoint names no data, so give --data.")
+    require(options.data is not None, "The first target names no data, so give --data.")
     require(min(options.max_samples, options.devices) > 0, "max_samples and devices must be above zero.")
     out, targets, data = local_path(options.out), _named(options.targets), options.data
     device, ranks = _launch(options)
@@ -142,7 +139,7 @@ def run(command: str, arguments: list[str]) -> None:
     sources = {f"{kind} {name}": source for name, (kind, source) in made.items()}
     ranks.from_rank_zero(data.prepare_data)
     data.setup("test")
-    networks = {target: load_network(path, trust=options.trust).to(device) for target, path in targets.items()}
+    networks = {target: open_model(path, trust=options.trust).to(device) for target, path in targets.items()}
     if isinstance(data, OwnData):
         data.serve(*networks.values())
     loader, stop = data.test_dataloader(), not options.allow_chance_accuracy
@@ -152,12 +149,12 @@ def run(command: str, arguments: list[str]) -> None:
         for target, network in networks.items()
         for row, attacker in _attackers(network, sources, options, device).items()
     }
-    _feed(list(cells.values()), loader)
+    feed(list(cells.values()), _labelled(loader))
 
     found = {cell: evaluator.conclude() for cell, evaluator in cells.items()}
     folder = ranks.from_rank_zero(lambda: new_folder(out))
     for (target, row), records in found.items():
-        records.settings = {"checkpoint": targets[target], "data": describe(data)}
+        records.settings = {"model_name": target, "checkpoint": targets[target], "data": describe(data)}
         records.class_names = list(getattr(data, "class_names", ()))
         wanted = folder / _folder_name(target) / records.stage / records.name
         cells[target, row].save(records, wanted if ranks.rank else new_folder(wanted))

@@ -70,10 +70,14 @@ class ImageFolder(OwnData):
             "Put each in a subfolder named after its class, or move it away.",
         )
         names = [unicodedata.normalize("NFC", path.relative_to(folder).as_posix()) for path in paths]
+        shape, framing = self._framing(paths)
+        labels = self._labels([name.partition("/")[0] for name in names], torch.zeros(2, *shape))
+        return _Files(paths, names, labels, shape[0], framing)
+
+    def _framing(self, paths: list[Path]) -> tuple[tuple[int, int, int], Any]:
         shape = self._shape([paths[n] for n in self._shuffled(range(len(paths)))[:16]])
         own_framing = self._from_model("frame") if shape == self._from_model("input_shape") else None
-        labels = self._labels([name.partition("/")[0] for name in names], torch.zeros(2, *shape))
-        return _Files(paths, names, labels, shape[0], own_framing or shape[1:])
+        return shape, own_framing or shape[1:]
 
     def _shuffled(self, chosen: Sequence[int]) -> list[int]:
         order = torch.randperm(len(chosen), generator=torch.Generator().manual_seed(self.seed))
@@ -86,7 +90,7 @@ class ImageFolder(OwnData):
             sizes = " and ".join(f"{width}×{height}" for _, height, width in sorted(shapes)[-2:])
             require(
                 len(shapes) == 1 and math.prod(*shapes) <= 3 * 256**2,
-                f"There are images of {sizes}. Give --data.size, the size that the model takes.",
+                f"There are images of {sizes}. Give --data.size (to `audit`, --size), the size that the model takes.",
             )
         ((channels, height, width),) = shapes
         return self.channels or channels, self.size or height, self.size or width
@@ -120,6 +124,18 @@ class ImageFolder(OwnData):
         return evaluation_loader(files.part(self._shuffled(chosen)), self.batch_size)
 
 
+class UnlabelledImages(ImageFolder):
+    """Images in no class folder, or one image, to attack: the model's own answers stand in for the labels."""
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        root = Path(self.root)
+        paths = [root] if root.is_file() else image_files(root)
+        shape, framing = self._framing(paths)
+        self.class_names = self.class_names or list(self._from_model("class_names") or ())
+        files = _Files(paths, [path.name for path in paths], [], shape[0], framing)
+        return evaluation_loader(files.part(self._shuffled(range(len(files)))), self.batch_size)
+
+
 @dataclass
 class _Files(Dataset[Batch]):
     paths: list[Path]
@@ -133,9 +149,15 @@ class _Files(Dataset[Batch]):
 
     def part(self, which: Sequence[int]) -> "_Files":
         columns: dict[str, Any] = {
-            name: [getattr(self, name)[n] for n in which] for name in ("paths", "names", "labels")
+            name: [getattr(self, name)[n] for n in which]
+            for name in ("paths", "names", "labels")
+            if getattr(self, name)
         }
         return replace(self, **columns)
+
+    @property
+    def source_files(self) -> list[str]:
+        return self.names
 
     def keys(self) -> list[str]:
         return [digest(name) for name in self.names]
@@ -145,4 +167,4 @@ class _Files(Dataset[Batch]):
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
         images = torch.stack([read_image(self.paths[n], self.channels, self.framing) for n in indices])
-        return images / 255, torch.tensor([self.labels[n] for n in indices])
+        return (images / 255, torch.tensor([self.labels[n] for n in indices])) if self.labels else images / 255

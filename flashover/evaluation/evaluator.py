@@ -1,11 +1,13 @@
 """The life of an evaluation: who counts which sample, attacking them in groups, resuming, and the records."""
 
 import platform
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from flashover import __version__
 from flashover.digests import digest, network_digest
@@ -58,7 +60,8 @@ class Evaluator:
         self.ids, self.limit = SampleIds(loader, ranks), max_samples or _NO_LIMIT
         self.examples: list[Outcome] = []
         """After `conclude`, the most fragile samples' outcomes, each with its example."""
-        self._weights, self._stop_at_chance = network_digest(attacker.network), stop_at_chance
+        self._weights = network_digest(attacker.network) if isinstance(attacker.network, nn.Module) else None
+        self._stop_at_chance = stop_at_chance
         job = digest(name, stage, attacker.settings, max_samples, self._weights, __version__)
         self._journal = None if root is None else Journal(root / "unfinished" / job, attacker)
         self._first: Sample | None = None
@@ -191,3 +194,14 @@ class Evaluator:
         if self._stop_at_chance and (first := self._first):
             records = [outcome.records[0] for outcome in outcomes if outcome.records]
             check_above_chance(records, lambda: self.attacker.classes(first), complete)
+
+
+def feed(evaluators: Sequence[Evaluator], batches: Iterable[Any]) -> None:
+    """Gives them all the same samples, in one pass over the batches."""
+    for batch in batches:
+        for evaluator in evaluators:
+            evaluator.add(batch)
+        if not any(evaluator.wants_more for evaluator in evaluators):
+            break
+    for evaluator in evaluators:
+        evaluator.flush()

@@ -76,6 +76,11 @@ class AttackRecords:
         return self.evidence.eps if self.threshold is None else self.threshold
 
     @property
+    def minimising(self) -> bool:
+        """Whether it looked for each sample's smallest perturbation."""
+        return self.evidence.eps is None and self.evidence.minimal
+
+    @property
     def remarks(self) -> list[str]:
         return list(dict.fromkeys([*self.evidence.doubts, *self.notes]))
 

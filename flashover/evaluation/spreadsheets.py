@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from flashover.files import replacing
 
@@ -11,9 +12,15 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_guarded, columns))
-        writer.writerows([_guarded(row.get(column)) for column in columns] for row in rows)
+        write_rows(file, columns, rows)
+
+
+def write_rows(
+    file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]], ending: str = "\r\n"
+) -> None:
+    writer = csv.writer(file, lineterminator=ending)
+    writer.writerow(map(_guarded, columns))
+    writer.writerows([_guarded(row.get(column)) for column in columns] for row in rows)
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

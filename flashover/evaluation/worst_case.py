@@ -1,5 +1,7 @@
 """What the attacks on one model come to together, and how two models compare."""
 
+import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,6 +38,42 @@ class WorstCase:
     @property
     def robust_accuracy(self) -> Proportion:
         return Proportion.of(self.standing.values(), self.reliable)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The smallest change that any attack found for each sample that a minimising one searched."""
+
+    norm: str
+    goal: str
+    distances: list[float]
+    reliable: bool
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.distances)
+
+
+def clean_accuracy(found: Evaluation) -> Proportion:
+    """On the largest run."""
+    runs = ({record.index: record.clean_correct for record in attack.records} for attack in found.attacks)
+    return Proportion.of(max(runs, key=len).values())
+
+
+def curves(found: Evaluation) -> list[Curve]:
+    """One for each norm and goal that an untargeted, minimising attack searched."""
+    minimising = [a for a in found.attacks if a.records and a.minimising and not a.evidence.targeted]
+    made = []
+    for norm, goal in dict.fromkeys((attack.evidence.norm, attack.goal) for attack in minimising):
+        least: dict[str, float] = {}
+        for attack in (a for a in found.attacks if (a.evidence.norm, a.goal) == (norm, goal)):
+            for (digest, _), distance in _distances(attack).items():
+                least[digest] = min(distance, least.get(digest, math.inf))
+        own = [attack for attack in minimising if (attack.evidence.norm, attack.goal) == (norm, goal)]
+        sound = [attack for attack in own if not attack.evidence.doubts]
+        samples = dict.fromkeys(key for attack in sound or own for key in _distances(attack))
+        made.append(Curve(norm, goal, [least[digest] for digest, _ in samples], bool(sound)))
+    return made
 
 
 def eps_by_norm(found: Sequence[Evaluation], eps: float | Mapping[str, float]) -> Mapping[str, float]:
@@ -89,11 +127,15 @@ def _worst_case(attacks: Sequence[AttackRecords], budget: Budget) -> WorstCase:
 
 
 def _standing(attack: AttackRecords, eps: float) -> dict[SampleKey, bool]:
-    digests, copies, standing = {r.index: r.input_digest for r in attack.records}, Counter[str](), {}
+    return {key: not attack.evidence.within(distance, eps) for key, distance in _distances(attack).items()}
+
+
+def _distances(attack: AttackRecords) -> dict[SampleKey, float]:
+    digests, copies, distances = {r.index: r.input_digest for r in attack.records}, Counter[str](), {}
     for index, distance in attack.breaking_distances().items():
         copies[digest := digests[index]] += 1
-        standing[digest, copies[digest]] = not attack.evidence.within(distance, eps)
-    return standing
+        distances[digest, copies[digest]] = distance
+    return distances
 
 
 @dataclass(frozen=True)
@@ -126,11 +168,12 @@ def comparisons(found: Sequence[Evaluation], eps: Mapping[str, float] | None = N
     for pair in combinations(found, 2):
         shared = set(map(_method, pair[0].attacks)) & set(map(_method, pair[1].attacks))
         first, second = (replace(own, attacks=[a for a in own.attacks if _method(a) in shared]) for own in pair)
+        titles = (first.model, second.model) if first.data == second.data else (first.title, second.title)
         for a, b in product(worst_cases(first, eps), worst_cases(second, eps)):
             if a.budget == b.budget and a.reliable and b.reliable and (paired := a.standing.keys() & b.standing.keys()):
                 leads = Counter(a.standing[key] - b.standing[key] for key in paired)
                 names = tuple(sorted({name for name, norm, _ in shared if norm == a.budget.norm}))
-                yield Comparison(first.title, second.title, a.budget, len(paired), leads[1], leads[-1], names)
+                yield Comparison(*titles, a.budget, len(paired), leads[1], leads[-1], names)
 
 
 def _method(attack: AttackRecords) -> tuple[str, str, float | None]:

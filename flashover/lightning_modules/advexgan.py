@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -21,6 +22,7 @@ from flashover.lightning_modules.classifier import ClassifierModule
 from flashover.lightning_modules.schedules import OneCycle, RunSchedule, scheduled
 from flashover.networks import load_network
 from flashover.networks.outputs import in_parts
+from flashover.networks.sources import open_model
 from flashover.reports import pictures, plots
 
 
@@ -70,7 +72,7 @@ class AdvExGAN(ClassifierModule):
         mixed_precision: bool = True,
     ) -> None:
         if classifier is not None:
-            network = classifier if isinstance(classifier, nn.Module) else load_network(classifier, network)
+            network = classifier if isinstance(classifier, nn.Module) else _classifier(classifier, network)
         if network is None:
             raise InputError("There is no classifier. Give --model.classifier a checkpoint, or --model.network.")
         super().__init__(network, mixed_precision)
@@ -258,3 +260,7 @@ class AdvExGAN(ClassifierModule):
             rows[f"ε = {scale * self.eps:.3g}"] = list(zip(images, captions, strict=True))
         path, boards = folder / stage / "generator.png", adapter.tensorboards(self.trainer)
         plots.publish(pictures.picture_grid(rows), path, boards, f"{stage}/generator", self.current_epoch)
+
+
+def _classifier(source: str, network: nn.Module | None) -> nn.Module:
+    return load_network(source, network) if network is not None and Path(source).is_file() else open_model(source)

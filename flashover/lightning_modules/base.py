@@ -12,6 +12,7 @@ from torchmetrics import MeanMetric
 
 from flashover import __version__
 from flashover import lightning_adapter as adapter
+from flashover.callbacks.hyperparameters import log_hyperparameters
 from flashover.errors import InputError
 from flashover.evaluation.sample_ids import SampleIds
 from flashover.models.precision import mixed, native_bfloat16
@@ -104,6 +105,7 @@ class FlashoverModule(LightningModule):
         adapter.set_up(self.trainer)
         adapter.leave_inference_mode(self.trainer)
         if stage == "fit":
+            log_hyperparameters(self.trainer, self, {}, self.description())
             self.train()  # a network passed in eval mode would otherwise train in it
             self._set_layout(torch.channels_last)
 

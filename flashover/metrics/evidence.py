@@ -15,7 +15,13 @@ def norm_name(norm: str) -> str:
 
 
 def budget_name(norm: str, eps: float | None) -> str:
-    return f"{norm_name(norm)}, any size" if eps is None else f"{norm_name(norm)} {eps:.4g}"
+    return f"{norm_name(norm)}, any size" if eps is None else f"{norm_name(norm)} {size_name(eps)}"
+
+
+def size_name(eps: float) -> str:
+    """4/255 as such, and 0.2 as it is."""
+    levels = round(510 * eps) / 2 if eps < 1 else 0
+    return f"{levels:g}/255" if same_budget(levels, 255 * eps) and not same_budget(eps, round(eps, 2)) else f"{eps:.4g}"
 
 
 def same_budget(first: float, second: float) -> bool:

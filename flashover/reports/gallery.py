@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from flashover.evaluation.attacker import Outcome
 from flashover.evaluation.evaluator import Evaluator
+from flashover.evaluation.names import attack_names
 from flashover.evaluation.png_export import is_picture
-from flashover.evaluation.records import AttackRecords, Record
+from flashover.evaluation.records import AttackRecords
 from flashover.reports import pictures, plots, speech
 
 
@@ -30,16 +30,13 @@ def show(found: AttackRecords, evaluator: Evaluator, boards: Sequence[Any] = (),
         plots.publish(figure, found.folder / f"{file}.png", boards, f"{tag}/{name or file}", step)
 
     if plots.has_curve(found):
-        publish(plots.accuracy_curves({found.name: found}), "accuracy_curve")
+        series = plots.attack_series(attack_names([found])[0], found)
+        publish(plots.accuracy_curves([series], found.evidence.norm, [found]), "accuracy_curve")
     if found.settings.get("target") == "all":
         publish(plots.pair_heat_map(found), "least_distortion")
     if examples and rate:
         publish(speech.spectrograms(examples[:4], rate), "examples", "spectrograms")
     elif examples and all(is_picture(outcome.example[0]) for outcome in examples):
         low, high = (torch.as_tensor(bound, device="cpu") for bound in evaluator.attacker.bounds)
-        shown: Any = [(_shown(o), *((x - low) / (high - low) for x in o.example)) for o in examples]
+        shown: Any = [(o.shown, *((x - low) / (high - low) for x in o.example)) for o in examples]
         publish(pictures.example_grid(found, shown), "examples")
-
-
-def _shown(outcome: Outcome) -> Record:
-    return next(record for record in outcome.records if record.success and record.distance > 0)

@@ -1,5 +1,6 @@
 """Grids of captioned images. Pillow draws them, in a twentieth of the time that Matplotlib takes."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -8,9 +9,13 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from flashover.evaluation.names import short_class_name
 from flashover.evaluation.records import AttackRecords, Record
+from flashover.metrics.evidence import norm_name
+from flashover.reports.units import distance_text
 
-_SIDE, _GAP, _CAPTION, _MARGIN = 112, 8, 20, 28
+_SIDE, _GAP, _LINE, _PADDING, _MARGIN = 112, 8, 14, 6, 28
+_LONGEST_CAPTION = 400
 
 
 @cache
@@ -26,38 +31,57 @@ def _tile(image: Tensor) -> Image.Image:
     return tile.resize(size, Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.BOX)
 
 
-def _line(text: str) -> Image.Image:
-    strip = Image.new("RGB", (_SIDE, _CAPTION), "white")
-    ImageDraw.Draw(strip).text((_SIDE / 2, _CAPTION - 5), " ".join(text[:18].split()), "black", _font(), "ms")
+def _wrapped(text: str) -> list[str]:
+    """Lines that fit under a tile, broken between words where there are any."""
+    lines = []
+    for paragraph in text[:_LONGEST_CAPTION].splitlines():
+        for width in range(24, 0, -1):
+            fitted = textwrap.wrap(paragraph.replace("/", "/ ") if len(paragraph) > width else paragraph, width)
+            if all(_font().getlength(line) <= _SIDE for line in fitted):
+                break
+        lines += [line.replace("/ ", "/") for line in fitted]
+    return lines
+
+
+def _strip(lines: Sequence[str], height: int) -> Image.Image:
+    strip = Image.new("RGB", (_SIDE, height), "white")
+    for number, line in enumerate(reversed(lines)):
+        ImageDraw.Draw(strip).text((_SIDE / 2, height - 5 - number * _LINE), line, "black", _font(), "ms")
     return strip
 
 
 def picture_grid(rows: Mapping[str, Sequence[tuple[Tensor, str]]]) -> Image.Image:
     """Named rows of captioned images in [0, 1]."""
-    across, down = _SIDE + _GAP, _CAPTION + _SIDE + _GAP
-    grid = Image.new("RGB", (_MARGIN + across * max(map(len, rows.values())), down * len(rows)), "white")
-    for number, (name, row) in enumerate(rows.items()):
-        top = number * down
-        grid.paste(_line(name).rotate(90, expand=True), (2, top + _CAPTION))
-        for column, (image, caption) in enumerate(row):
+    captions = {name: [_wrapped(caption) for _, caption in row] for name, row in rows.items()}
+    heights = {name: _PADDING + _LINE * max(1, *map(len, lines)) for name, lines in captions.items()}
+    across, top = _SIDE + _GAP, 0
+    size = _MARGIN + across * max(map(len, rows.values())), sum(heights.values()) + across * len(rows)
+    grid = Image.new("RGB", size, "white")
+    for name, row in rows.items():
+        below = top + heights[name]
+        grid.paste(_strip([name], _PADDING + _LINE).rotate(90, expand=True), (2, below))
+        for column, ((image, _), lines) in enumerate(zip(row, captions[name], strict=True)):
             left, tile = _MARGIN + column * across, _tile(image)
-            grid.paste(_line(caption), (left, top))
-            grid.paste(tile, (left + (_SIDE - tile.width) // 2, top + _CAPTION))
+            grid.paste(_strip(lines, heights[name]), (left, top))
+            grid.paste(tile, (left + (_SIDE - tile.width) // 2, below))
+        top = below + across
     return grid
 
 
 def amplified(delta: Tensor) -> tuple[Tensor, str]:
     """A perturbation stretched to fill [0, 1] round mid-grey, and by how much."""
     gain = 0.5 / max(float(delta.abs().max()), 1e-9)
-    return 0.5 + gain * delta, f"×{gain:.3g}"
+    return 0.5 + gain * delta, f"×{float(f'{gain:.3g}'):g}"
 
 
 def example_grid(attack: AttackRecords, examples: Sequence[tuple[Record, Tensor, Tensor]]) -> Image.Image:
     """From each example's record, clean image and adversarial image."""
-    return picture_grid(
-        {
-            "clean": [(clean, attack.class_name(record.clean_prediction)) for record, clean, _ in examples],
-            "perturbation": [amplified(adversarial - clean) for _, clean, adversarial in examples],
-            "adversarial": [(image, attack.class_name(record.adversarial_prediction)) for record, _, image in examples],
-        }
-    )
+    rows: dict[str, list[tuple[Tensor, str]]] = {"clean": [], "perturbation": [], "adversarial": []}
+    for record, clean, adversarial in examples:
+        source, norm = record.extra.get("source", f"sample {record.index}"), attack.evidence.norm
+        change, gain = amplified(adversarial - clean)
+        rows["clean"].append((clean, f"{source}\n{short_class_name(attack, record.clean_prediction)}"))
+        size = f"{norm_name(norm)} {distance_text(record.distance, norm, [attack])}"
+        rows["perturbation"].append((change, f"{size}\nshown {gain}"))
+        rows["adversarial"].append((adversarial, short_class_name(attack, record.adversarial_prediction)))
+    return picture_grid(rows)

@@ -2,11 +2,13 @@
 
 import math
 import statistics
+import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -15,8 +17,11 @@ from PIL import Image
 from flashover.evaluation.records import AttackRecords, Record
 from flashover.files import replacing
 from flashover.metrics.evidence import norm_name
+from flashover.reports.units import in_255ths
 
 _MOST_CLASSES_SHOWN = 30
+# So that a print in grey tells the series apart.
+_DASHES, _MARKS = ("-", "--", "-.", ":"), "os^Dv"
 
 
 def literal(text: str) -> str:
@@ -43,27 +48,50 @@ def has_curve(attack: AttackRecords) -> bool:
     return bool(attack.records) and attack.evidence.speaks_for(attack.evidence.eps or 0.0)
 
 
-def accuracy_curves(attacks: Mapping[str, AttackRecords]) -> Figure:
-    """Accuracy against the budget, for attacks in one norm. Nothing is drawn at a budget that was not searched."""
-    figure = Figure(figsize=(5.2, 3.5))
+class Series(NamedTuple):
+    """One colour of a plot: each sample's least distance if those were sought, and accuracies at single budgets."""
+
+    label: str
+    distances: Sequence[float] = ()
+    points: Sequence[tuple[float, float]] = ()
+
+
+def attack_series(name: str, attack: AttackRecords) -> Series:
+    evidence, distances = attack.evidence, list(attack.breaking_distances().values())
+    robust = evidence.robust_accuracy(distances)
+    label = f"{name} (n={robust.total}{', targeted' * evidence.targeted}){robust.mark}"
+    if evidence.eps is None:
+        return Series(label, distances)
+    return Series(label, points=[(0, evidence.robust_accuracy(distances, 0).value), (evidence.eps, robust.value)])
+
+
+def accuracy_curves(series: Sequence[Series], norm: str, attacks: Sequence[AttackRecords]) -> Figure:
+    """Accuracy against the budget, in one norm. Nothing is drawn at a budget that was not searched."""
+    figure, unit = Figure(figsize=(5.2, 3.5)), 255 if in_255ths(norm, attacks) else 1
     axes = figure.add_axes((0.12, 0.14, 0.84, 0.83))  # working out the margins would double the time
-    for label, attack in attacks.items():
-        evidence, distances = attack.evidence, np.sort(list(attack.breaking_distances().values()))
-        robust = evidence.robust_accuracy(distances.tolist())
-        label = literal(f"{label} (n={robust.total}{', targeted' * evidence.targeted}){robust.mark}")
-        if evidence.eps is None:
-            finite = distances[np.isfinite(distances)]
-            budgets = np.unique([0.0, *finite, 1.05 * finite.max(initial=0) or 1.0])
+    reached = [size for each in series for size in (*each.distances, *(eps for eps, _ in each.points))]
+    end, handles = 1.05 * max(filter(math.isfinite, reached), default=0) or 1.0, []
+    for number, each in enumerate(series):
+        style: dict[str, Any] = {"color": f"C{number}", "linestyle": _DASHES[number % len(_DASHES)]}
+        if len(distances := np.sort(each.distances)):
+            budgets = np.unique([0.0, *distances[np.isfinite(distances)], end])
             left = 1 - np.searchsorted(distances, budgets, side="right") / len(distances)
-            axes.plot(budgets, 100 * left, drawstyle="steps-post", label=label)
-        else:
-            left = np.array([evidence.robust_accuracy(distances.tolist(), 0).value, robust.value])
-            axes.plot([0, evidence.eps], 100 * left, "o", label=label, clip_on=False)
-        axes.set_xlabel(literal(f"{norm_name(evidence.norm)} budget ε"))
-    axes.set(ylabel="accuracy left (%)", ylim=(-2, 102), xlim=(0, None))
+            lines = axes.plot(unit * budgets, 100 * left, drawstyle="steps-post", **style)
+        if each.points:
+            budgets, left = np.array(each.points).T
+            dots = axes.plot(unit * budgets, 100 * left, _MARKS[number % len(_MARKS)], c=f"C{number}", clip_on=False)
+        handles += lines if len(distances) else dots
+    axes.set(ylabel="accuracy left (%)", ylim=(-2, 102), xlim=(0, unit * end))
+    axes.set_xlabel(literal(f"{norm_name(norm)} budget ε{', in 255ths' * (unit > 1)}"))
     axes.grid(alpha=0.3)
-    axes.legend(fontsize="small")
+    axes.legend(handles, [literal(textwrap.fill(each.label, 48)) for each in series], fontsize="small")
     return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    """As the suffix says. Publishers refuse the Type 3 fonts that Matplotlib would otherwise put in a PDF."""
+    with replacing(path) as draft, matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(draft, format=path.suffix[1:], dpi=200)
 
 
 def least_distortions(records: Sequence[Record]) -> dict[tuple[Any, Any], float]:

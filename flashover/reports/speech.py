@@ -1,7 +1,5 @@
 """The sounds, transcripts and spectrograms of a speech attack."""
 
-import html
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ from matplotlib.figure import Figure
 
 from flashover.evaluation.attacker import Outcome
 from flashover.evaluation.records import Record
+from flashover.reports.formats import markdown
 from flashover.reports.plots import literal
 
 
@@ -25,12 +24,9 @@ def add_clips(
 def transcript_table(records: Sequence[Record], most: int = 200) -> str:
     """Markdown, as TensorBoard shows it."""
 
-    def cell(text: object) -> str:
-        return re.sub(r"[|\\`*_\[\]]", lambda mark: f"&#{ord(mark[0])};", html.escape(str(text or "")))
-
     rows = [(r.extra["clip"], r.label, r.clean_prediction, r.target, r.adversarial_prediction) for r in records[:most]]
-    lines = [" | ".join(map(cell, row)) for row in rows]
-    return "\n".join(["clip | transcript | heard | target | heard after attack", " | ".join(["---"] * 5), *lines])
+    header = ["clip", "transcript", "heard", "target", "heard after attack"]
+    return markdown([header, *([str(cell or "") for cell in row] for row in rows)])
 
 
 def spectrograms(examples: Sequence[Outcome], rate: int) -> Figure:

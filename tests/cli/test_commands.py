@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,9 @@ TINY = ("--trainer.max_epochs=1", "--trainer.limit_train_batches=2", "--trainer.
 
 
 def test_help_and_version_import_no_torch():
-    program = "from flashover.cli import *; main(['--help']); main(['--version']); print('torch' in sys.modules)"
-    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    program = "from flashover.cli import *; main(['--help'])\n"
+    program += "main(['test', '-h']); main(['--version']); print('torch' in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=REPOSITORY)
     assert "demo" in output
     assert output.endswith("False\n")
 
@@ -26,7 +28,7 @@ def test_a_checkpoint_is_enough_to_test_and_the_command_line_wins(capsys):
     last = only(cli("fit", "--config", "demo/victim", "--data.eval_batch_size=30", *TINY), "last.ckpt")
     cli("test", "--ckpt_path", last, root="alone")
     assert "test/accuracy" in capsys.readouterr().out
-    attacks = ["--attacks+=PGD", "--attacks.eps", "8/255", "--attacks+=PGD", "--attacks.eps=0.5", "--attacks.norm=l2"]
+    attacks = ["--attacks+=PGD", "--attacks.eps", "8/255", "--attacks+=PGD", "--attacks.eps=0.5", "--attacks.norm=L2"]
     root = cli(
         "test",
         f"--ckpt_path={last}",
@@ -188,7 +190,8 @@ def test_the_demo_from_a_wheel_in_another_folder(tmp_path):
         "assert 'site/' in c.__file__; c.main(['demo'])"
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert "carlini_wagner_l2" in output
+    assert "CarliniWagnerL2" in output
+    assert output.strip().endswith(str(only("flashover_demo", "report.html")))
     assert str(only("flashover_demo", "last.ckpt")) in output
     assert all(row["success"] == "True" for row in rows(only("flashover_demo", "szegedy/samples.csv")))
 
@@ -207,3 +210,15 @@ def test_a_recipe_and_a_checkpoint_together_and_another_classifier(checkpoint, c
 def test_choosing_another_optimizer_brings_none_of_the_defaults_settings():
     root = cli("fit", "--model.network=FCNet", "--data=MNISTSample", "--model.optimizer=SGD", *TINY)
     assert torch.load(only(root, "last.ckpt"))["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0
+
+
+def test_the_short_help_has_only_real_options_and_the_long_one_the_trainers(capsys):
+    main(["test", "--help"])
+    short = capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["test", "--trainer.help"])
+    whole, listed = capsys.readouterr().out, re.findall(r"^  (--[\w.]+)", short, re.MULTILINE)
+    of_a_chosen_class = {"--model.network", "--model.weights", "--data.root", "--attacks.eps"}
+    assert {option for option in listed if option not in whole} <= {*of_a_chosen_class, "--trainer.help"}
+    assert short.count("\n") < 40
+    assert "--trainer.max_epochs" in whole

@@ -154,4 +154,4 @@ def test_labels_may_be_rows_and_the_norm_any_name(width, tmp_path):
     assert (summarise(found).clean_accuracy.count, summarise(found).robust_accuracy.count) == (3, 2)
     assert found.evidence == Evidence("$mine", 0.1)
     assert "$mine 0.1" in summary_table([found])
-    assert "at $mine 0.1: <strong>66.7%" in Report([tmp_path]).html()
+    assert "at $mine 0.1: 66.7%" in Report([tmp_path]).html()

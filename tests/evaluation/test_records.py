@@ -7,7 +7,7 @@ from flashover.errors import InputError
 from flashover.evaluation.records import AttackRecords, Record
 from flashover.evaluation.summary import summarise
 from flashover.metrics import Evidence, Proportion
-from flashover.reports.plots import accuracy_curves, least_distortions
+from flashover.reports.plots import accuracy_curves, attack_series, least_distortions
 from tests.support import rows
 
 LEAST = Evidence("l2", None)
@@ -34,13 +34,17 @@ def test_a_summary_counts_failures_and_the_already_wrong():
     assert summarise(AttackRecords("a", "test", LEAST, threshold=1.0, records=RECORDS)).robust_accuracy.count == 3
 
 
+def drawn(found):
+    return accuracy_curves([attack_series("a", found)], found.evidence.norm, [found]).axes[0].lines
+
+
 def test_the_curve_steps_down_at_each_distance():
-    (line,) = accuracy_curves({"a": AttackRecords("a", "test", LEAST, records=RECORDS)}).axes[0].lines
+    (line,) = drawn(AttackRecords("a", "test", LEAST, records=RECORDS))
     assert line.get_xydata()[:3].tolist() == [[0, 80], [0.5, 60], [1.5, 40]]
 
 
 def test_nothing_is_drawn_between_zero_and_a_fixed_budget():
-    (line,) = accuracy_curves({"a": AttackRecords("a", "test", Evidence("mine", 1.5), records=RECORDS)}).axes[0].lines
+    (line,) = drawn(AttackRecords("a", "test", Evidence("mine", 1.5), records=RECORDS))
     assert (line.get_xydata().tolist(), line.get_linestyle()) == ([[0, 80], [1.5, 40]], "None")
 
 

@@ -1,6 +1,8 @@
+import csv
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,8 @@ from flashover.cli import main
 from flashover.evaluation.records import AttackRecords, Record
 from flashover.evaluation.worst_case import Comparison
 from flashover.metrics import Evidence
+from flashover.metrics.evidence import size_name
+from flashover.reports.page import Report
 from tests.support import REPOSITORY
 
 
@@ -63,7 +67,7 @@ def headline():
 def test_a_search_that_stops_at_its_first_success_speaks_for_no_smaller_budget(capsys):
     write("run", "audit", [0.3] * 10, eps=0.3)
     assert status("--eps=0.15", "--min_robust_accuracy=0.9") == status("--eps=0.15") == 2
-    assert "no attack searched L∞ 0.15" in capsys.readouterr().out
+    assert "No attack searched L∞ 0.15" in capsys.readouterr().out
     assert headline() == []
     assert status("--eps=0.3", "--min_robust_accuracy=0.9") == 1
 
@@ -127,7 +131,7 @@ def test_making_a_report_imports_no_torch():
     program = "import sys, flashover.cli; flashover.cli.main(['report', 'run']); print('torch' in sys.modules)"
     environment = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
     output = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True).stdout
-    assert b"n=2" in output
+    assert b"1 of 2 samples" in output
     assert output.split()[-1] == b"False"
 
 
@@ -165,3 +169,69 @@ def test_a_folder_without_records_is_refused(capsys):
     with pytest.raises(SystemExit):
         report(".")
     assert "no records" in capsys.readouterr().err
+
+
+AWKWARD = "=a_b & 5% $x$ {#} \\input ~^ <i>|[1]* é 模"
+
+
+def table(style, capsys):
+    write("one", "audit", [HELD] * 3 + [4 / 255], eps=4 / 255)
+    write("one", "least", [0.1, 0.2, 0.3, 0.01])
+    write("two", "audit", [HELD] * 4, eps=4 / 255, weights="b", doubts=("a doubt",))
+    main(["report", "one", "two", f"--format={style}", "--name=Plain", f"--name={AWKWARD}", "--figures=pdf"])
+    assert Path("one", "report_linf.pdf").read_bytes().startswith(b"%PDF")
+    return capsys.readouterr().out
+
+
+def test_several_models_share_a_table_in_which_text_stays_text(capsys):
+    plain, odd = csv.DictReader(table("csv", capsys).splitlines())
+    assert (plain["robust accuracy at L∞ 4/255"], plain["reliable at L∞ 4/255"]) == ("0.75", "True")
+    assert float(plain["median distance in L∞"]) == pytest.approx(0.15)
+    assert (odd["model"], odd["reliable at L∞ 4/255"]) == (f"'{AWKWARD}", "False")
+    _, _, plain, odd = table("markdown", capsys).splitlines()
+    assert plain == "| Plain | 4 | 100.0 | 75.0 (30.1–95.4) | 0.15 |"
+    assert odd.count("|") == plain.count("|")
+    assert "UNRELIABLE" in odd
+    assert not set("<[*$\\") & set(odd)
+
+
+def test_the_latex_table_compiles(capsys):
+    Path("table.tex").write_text(text := table("latex", capsys), encoding="utf-8")
+    assert r"Plain & 4 & 100.0 & 75.0 (30.1--95.4) & 0.15 \\" in text
+    assert r"=a\_b \& 5\% \$x\$ \{\#\} \textbackslash{}input" in text
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex")
+    Path("paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+    )
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_minimising_attack_shows_distances_and_no_accuracy_of_zero(capsys):
+    write("run", "least", [0.1, 0.2, 0.3])
+    report("run")
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert "A change of L∞ 0.2 fools it on half of the samples" in page
+    assert ">0.0%" not in page
+    assert ">0% " not in page
+
+
+@pytest.mark.parametrize(
+    ("held", "doubts", "words"),
+    [
+        (0, (), "Not robust"),
+        (3, (), "Mostly fooled"),
+        (6, (), "Partly"),
+        (10, (), "Withstood"),
+        (10, ("d",), "No verdict"),
+    ],
+)
+def test_the_verdict_is_in_plain_words(held, doubts, words):
+    write("run", "audit", [HELD] * held + [0.1] * (10 - held), eps=0.1, doubts=doubts)
+    assert Report([Path("run")]).text().splitlines()[1].startswith(f"  {words}")
+
+
+def test_budgets_are_written_as_the_field_writes_them():
+    sizes = 4 / 255, 0.5 / 255, 128 / 255, 0.2, 0.3, 0.031, 1.0, 0.0
+    assert list(map(size_name, sizes)) == ["4/255", "0.5/255", "128/255", "0.2", "0.3", "0.031", "1", "0"]

@@ -143,7 +143,7 @@ class Extraction(ClassifierModule):
         if not self._victim and not _is_file(self._victim_checkpoint):
             return None
         victim = load_victim(self._victim[0]) if self._victim else load_network(str(self._victim_checkpoint))
-        if self._victim_checkpoint is not None and isinstance(victim, nn.Module):
+        if isinstance(victim, nn.Module) and not any(victim is given for given in self._victim):
             victim.to(self.device)
         cache = Path(self.cache or Path(self.trainer.default_root_dir, "query_cache"))
         return BlackBox(victim, self.victim_name, self.classes(example), cache, self.query_batch_size, self.device)

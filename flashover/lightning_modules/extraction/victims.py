@@ -11,20 +11,21 @@ from torch import nn
 
 from flashover.digests import digest, network_digest
 from flashover.errors import InputError, require
-from flashover.networks import load_network
+from flashover.networks.sources import is_in_python_file, open_model
 
 
 def load_victim(source: str | Path | Callable[..., Any]) -> Callable[..., Any]:
-    """From a checkpoint, or from the import path of a function."""
+    """From a checkpoint, a hub name, `file.py:Name@weights`, or the import path of a function."""
     if callable(source):
         return source
     name = str(source)
     if (
         Path(name).exists()
+        or is_in_python_file(name)
         or name.endswith((".ckpt", ".pt"))
         or not name.replace(".", "").replace(":", "").isidentifier()
     ):
-        return load_network(name)
+        return open_model(name)
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -1,0 +1,169 @@
+"""From a model and data to figures and a page in one call, with no Trainer."""
+
+import itertools
+import shutil
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import nn
+
+from flashover.attacks import Attack, Audit, MinimumNorm
+from flashover.datamodules.sources import batches_of, open_data
+from flashover.errors import require
+from flashover.evaluation.batches import BatchKeys, Key
+from flashover.evaluation.evaluator import Evaluator, feed
+from flashover.evaluation.names import snake_case
+from flashover.evaluation.tensors import TensorAttacker
+from flashover.files import local_path, new_folder
+from flashover.networks.descriptions import describe
+from flashover.networks.normalised import Normalised
+from flashover.networks.outputs import Model
+from flashover.networks.sources import open_model
+from flashover.reports.findings import Findings
+from flashover.reports.gallery import show
+from flashover.reports.progress import Progress
+
+
+def audit(
+    model: Model | str | Path,
+    data: Any,
+    eps: Any = None,
+    norm: Any = "linf",
+    *,
+    curve: bool = True,
+    attacks: Sequence[Attack] = (),
+    max_samples: int | None = 1000,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    input_key: Key | None = None,
+    label_key: Key | None = None,
+    fixed_keys: Sequence[Key] | None = None,
+    name: str | None = None,
+    data_name: str | None = None,
+    out: str | Path | None = None,
+    save_examples: bool = False,
+    device: str | torch.device | None = None,
+    allow_chance_accuracy: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Findings:
+    """Runs `Audit` at a budget, and `MinimumNorm` for the accuracy at every other.
+
+    Args:
+        model: A module or function from inputs to logits; or a hub name, a checkpoint, or `file.py:Name@weights`.
+        data: A dataloader, Dataset, DataModule or `(inputs, labels)`; or a data set's name, a folder or a file.
+        eps: The budget. Without one there is only the curve.
+        norm: How a perturbation is measured.
+        curve: False leaves out `MinimumNorm`, which takes most of the time on a fragile model.
+        attacks: Further attacks to run, such as `AutoAttack`.
+        max_samples: Attacks only the first samples; None for all.
+        mean: For a model that takes normalised images, what is subtracted from each channel. Your own batches are
+            taken to be normalised already; Flashover's data sets, which give pixels, are normalised for it.
+        std: What each channel is divided by.
+        input_key: The key or position of the inputs in a batch, where that cannot be told.
+        label_key: That of the labels.
+        fixed_keys: Those of the model's further arguments, in order, which are held fixed.
+        name: What the report calls the model.
+        data_name: What it calls the data.
+        out: A new folder for the records, beside which a run that is cut short keeps its work.
+        save_examples: Saves each attack's examples as `examples.safetensors`, beside its records.
+        device: Moves the model there. By default a module stays where it is, and a named model goes to a GPU.
+        allow_chance_accuracy: Goes on with a model that does no better than guessing.
+        progress: Shows a progress bar.
+        **settings: For both attacks, such as `bounds`, `goal`, `levels`, `seed`.
+    """
+    chosen: list[Attack] = [*([] if eps is None else [Audit(eps, norm, **settings)]), *attacks]
+    chosen += [MinimumNorm(norm=norm, **settings)] if curve else []
+    require(chosen, "With no curve, give `eps`.")
+    require(max_samples is None or max_samples > 0, "max_samples must be above zero.")
+    require((mean is None) == (std is None), "Give both mean and std, or neither.")
+    require(out is not None or not save_examples, "Give `out`, the folder in which to save the examples.")
+    data = open_data(data) if isinstance(data, str | Path) else data
+    if isinstance(model, str | Path):
+        name, model = name or str(model), open_model(model, normalisation_given=mean is not None)
+        device = device or best_device()
+    about = _about(model, data, name, data_name)
+    network: Any = model
+    if mean is not None and std is not None and type(data).__module__.startswith("flashover."):
+        network, mean, std = Normalised(network, mean, std), None, None
+    device = _placed(network, device)
+    batches, wanted = batches_of(data, network), None if out is None else local_path(out)
+
+    options: dict[str, Any] = {"mean": mean, "std": std, "keys": BatchKeys(input_key, label_key, fixed_keys)}
+    shared: dict[str, Any] = {"max_samples": max_samples, "root": wanted and wanted.parent}
+    bar, evaluators, uses = Progress(progress), [], Counter[str]()
+    for attack in chosen:
+        uses[own := snake_case(type(attack).__name__)] += 1
+        own += f"_{uses[own]}" * (uses[own] > 1)
+        track = bar.track(own, attack)
+        attacker = TensorAttacker(
+            attack, network, device, save_examples=save_examples, on_passes=track.count, **options
+        )
+        track.evaluators = [Evaluator(attacker, batches, own, stop_at_chance=not allow_chance_accuracy, **shared)]
+        evaluators += track.evaluators
+    try:
+        feed(evaluators, _through_hooks(batches, data, model))
+    finally:
+        bar.close()
+    return _concluded(evaluators, about, _class_names(data, model), wanted)
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _placed(model: Model, device: str | torch.device | None) -> torch.device:
+    if device is not None:
+        device = torch.empty(0, device=device).device
+    if not isinstance(model, nn.Module):
+        return device or torch.device("cpu")
+    device = device or next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
+        model.to(device)
+    return device
+
+
+def _through_hooks(batches: Iterable[Any], *owners: Any) -> Iterable[Any]:
+    """A Trainer would let the DataModule, or else the module, change each batch on its way to the model."""
+    for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        inherited = getattr(LightningDataModule, hook)
+        own = [getattr(owner, hook) for owner in owners if getattr(type(owner), hook, inherited) is not inherited]
+        batches = map(own[0], batches, itertools.repeat(0)) if own else batches
+    return batches
+
+
+def _about(model: Model, data: Any, name: str | None, data_name: str | None) -> dict[str, Any]:
+    return {
+        "model_name": name or getattr(model, "__name__", None),
+        "data_name": data_name,
+        "model": describe(model) if isinstance(model, nn.Module) else None,
+        "data": describe(data) if isinstance(data, LightningDataModule) else None,
+    }
+
+
+def _class_names(data: Any, model: Model) -> list[str]:
+    dataset = getattr(data, "dataset", data)
+    found = getattr(data, "class_names", None) or getattr(model, "class_names", None) or getattr(dataset, "classes", ())
+    return list(map(str, found)) if isinstance(found, list | tuple) else []
+
+
+def _concluded(evaluators: list[Evaluator], about: dict[str, Any], classes: list[str], out: Path | None) -> Findings:
+    found = [evaluator.conclude() for evaluator in evaluators]
+    require(found[0].records, "The data hold no samples.")
+    folder = Path(tempfile.mkdtemp(prefix="flashover-")) if out is None else new_folder(out)
+    for evaluator, records in zip(evaluators, found, strict=True):
+        records.settings, records.class_names = about, classes
+        evaluator.save(records, folder / records.stage / records.name)
+        show(records, evaluator)
+    for evaluator in evaluators:
+        evaluator.close()
+    findings = Findings(folder, found)
+    if out is None:
+        weakref.finalize(findings, shutil.rmtree, folder, ignore_errors=True)
+    return findings

@@ -1,0 +1,70 @@
+"""`flashover audit`: from a model and data to figures and a page, with no config."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from flashover.cli.report import number
+from flashover.errors import require
+
+_EXAMPLES = """examples:
+  flashover audit timm/resnet18.a1_in1k photos --eps 4/255
+  flashover audit last.ckpt MNIST --eps 1.5 --norm l2
+  flashover audit "nets.py:Net(depth=20)" CIFAR10 --weights net.pt --mean .49 .48 .45 --std .25 .24 .26 --eps 8/255"""
+
+
+def _options(command: str, arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        f"flashover {command}",
+        usage="%(prog)s MODEL DATA [--eps EPS] [options]",
+        description="Finds a model's robust accuracy at a budget and its curve over all budgets, and writes a page.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name (timm/..., torchvision/...), a checkpoint, or file.py:Name")
+    add("data", metavar="DATA", help="MNIST, FashionMNIST, CIFAR10, MNISTSample, a folder of images, or a file")
+    add("--eps", type=number, help="the budget, such as 8/255; without it there is only the curve")
+    add("--norm", type=str.lower, default="linf", help="linf (the default), l2, l1 or l0")
+    add("--max_samples", type=int, default=1000, metavar="N", help="attack only the first samples (1000)")
+    add("--no_curve", dest="curve", action="store_false", help="leave out the curve, which is the slower part")
+    add("--autoattack", action="store_true", help="also run AutoAttack; needs flashover[autoattack]")
+    add("--out", default="audit", metavar="FOLDER", help="for the page and the records (audit)")
+    add("--name", help="what the page calls the model")
+    add("--data_name", metavar="NAME", help="what it calls the data")
+    add("--save_examples", action="store_true", help="save the examples as safetensors")
+    add = parser.add_argument_group("the model").add_argument
+    add("--weights", metavar="FILE", help="a state dict, training checkpoint or safetensors file")
+    add("--mean", type=number, nargs="+", help="for a model that takes normalised images: each channel's mean")
+    add("--std", type=number, nargs="+", help="and its standard deviation")
+    add("--device", help="by default a GPU, if there is one")
+    add("--trust", action="append", default=[], metavar="CLASS", help="a class that the checkpoint may import")
+    add("--allow_chance_accuracy", action="store_true", help="go on with a model that only guesses")
+    add = parser.add_argument_group("the data").add_argument
+    add("--root", metavar="FOLDER", help="where a named data set is, or is downloaded to (data)")
+    add("--size", type=int, help="the side to scale and crop images to, if the model does not say")
+    add("--channels", type=int, help="1 for grey images, if the model does not say")
+    add("--classes", nargs="+", metavar="NAME", help="the class of each output in order, if the model does not say")
+    add("--bounds", type=number, nargs=2, metavar=("LOW", "HIGH"), help="the range of an input (0 1)")
+    return parser.parse_args(arguments)
+
+
+def run(command: str, arguments: list[str]) -> None:
+    options = vars(_options(command, arguments))
+    require(options["eps"] is not None or not options["autoattack"], "--autoattack needs --eps.")
+
+    from flashover.attacks import AutoAttack
+    from flashover.auditing import audit, best_device
+    from flashover.datamodules.sources import open_data
+    from flashover.networks.sources import open_model
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := options.pop(name)) is not None}
+
+    source, bounds = options.pop("model"), taken("bounds")
+    data = open_data(options.pop("data"), **taken("root", "size", "channels", "classes"))
+    further = [AutoAttack(options["eps"], options["norm"], **bounds)] if options.pop("autoattack") else []
+    model = open_model(source, **taken("weights", "trust"), normalisation_given=options["mean"] is not None)
+    options |= {"name": options["name"] or source, "device": options["device"] or best_device()}
+    found = audit(model, data, attacks=further, **bounds, **options)
+    print(f"{found}\n\nReport: {found.report(Path(found.folder, 'report.html'))}")
