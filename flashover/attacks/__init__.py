@@ -6,8 +6,10 @@ from flashover.attacks.autoattack import AutoAttack
 from flashover.attacks.base import Attack, BudgetAttack, MinimisingAttack
 from flashover.attacks.carlini_wagner import CarliniWagnerL2
 from flashover.attacks.generator import GeneratorAttack
+from flashover.attacks.label_only import LabelOnly
 from flashover.attacks.minimum_norm import MinimumNorm
 from flashover.attacks.outside import FunctionAttack
+from flashover.attacks.patch import Patch
 from flashover.attacks.pgd import FGSM, PGD
 from flashover.attacks.result import AttackResult
 from flashover.attacks.speech import SpeechAttack
@@ -27,8 +29,10 @@ __all__ = [
     "CarliniWagnerL2",
     "FunctionAttack",
     "GeneratorAttack",
+    "LabelOnly",
     "MinimisingAttack",
     "MinimumNorm",
+    "Patch",
     "PreparedModel",
     "SpeechAttack",
     "Square",

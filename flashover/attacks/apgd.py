@@ -12,6 +12,7 @@ from flashover.attacks.searches.ascent import goal_loss, rival_margin, start_at_
 from flashover.engine.policies import RowLoss
 from flashover.engine.rows import Trajectories, choose
 from flashover.engine.search import Search
+from flashover.threats import Norm
 
 
 class _Ascents(Trajectories):
@@ -39,6 +40,7 @@ class APGD(BudgetAttack):
         restarts: How many times to start.
     """
 
+    norm: Literal["linf", "l2", "l1"] | Norm = "linf"  # type: ignore[assignment]
     loss: Literal["ce", "margin", "dlr"] = "ce"
     steps: int = 100
     rivals: int = 9
@@ -66,7 +68,7 @@ class APGD(BudgetAttack):
             value, gradient = search.gradient(r, r.x, lambda scores: loss(scores, r))
             r.rises, r.loss = r.rises + (value > r.loss), value
             higher, r.highest_loss = value > r.highest_loss, torch.maximum(r.highest_loss, value)
-            direction = space.norm.steepest(gradient)
+            direction = space.heading(gradient, r.x)
             r.highest_x = choose(higher, r.x, r.highest_x)
             r.highest_direction = choose(higher, direction, r.highest_direction)
 

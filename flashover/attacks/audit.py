@@ -1,7 +1,7 @@
 """The strongest check within a budget, with nothing to tune."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +9,17 @@ from torch import Tensor
 from flashover.attacks.base import BudgetAttack
 from flashover.attacks.searches.annealing import Annealing
 from flashover.attacks.searches.ascent import Ascents, ascend, goal_loss, goal_margin, rival_margin, start_at_random
+from flashover.attacks.searches.multipliers import weigh_conditions
+from flashover.attacks.searches.sparse import search_sparsely
 from flashover.attacks.searches.squares import square_search
+from flashover.attacks.searches.verdicts import audit_by_verdicts
 from flashover.engine.policies import RowLoss
 from flashover.engine.ranking import lowest_of_each, rank_within
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
+from flashover.goals.classification import are_classes
+from flashover.goals.quorum import Quorum
+from flashover.threats import L0, Norm
 
 
 class Ascent(NamedTuple):
@@ -65,10 +71,22 @@ class Audit(BudgetAttack):
     what earlier ones gained.
     """
 
+    norm: Literal["linf", "l2", "l1", "l0", "l0-values"] | Norm = "linf"  # type: ignore[assignment]
+
+    takes_counts = takes_classes = True
+
     def search(self, search: Search) -> None:
+        if are_classes(search.samples.clean_logits):
+            audit_by_verdicts(search)
+            return
+        if isinstance(search.space.norm, L0):
+            search_sparsely(search)
+            return
         clean_gap, (from_input, from_noise) = search.clean_gap, _SCHEDULE.opening
         self._ascend(search, search.rows(), goal_loss(search), from_input)
         self._ascend(search, start_at_random(search, search.rows(stream=1)), goal_loss(search), from_noise)
+        if isinstance(search.goal, Quorum):
+            weigh_conditions(search, search.rows())
         self._restart(search, self._leading_rivals(search), clean_gap)
         near = search.rows(_gap(search) < _SCHEDULE.polish_below * clean_gap + 2 * search.margin_error)
         near.x = search.best[near.slot]

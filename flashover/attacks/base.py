@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -14,18 +15,28 @@ from flashover.attacks.further_inputs import with_fixed_inputs
 from flashover.attacks.result import AttackResult
 from flashover.attacks.searches.gradient_free import rescue_blind
 from flashover.attacks.trial import Trial
+from flashover.digests import digest
 from flashover.engine.policies import HighestLoss, RowLoss
 from flashover.engine.rows import Samples
 from flashover.engine.search import Search
 from flashover.errors import require
 from flashover.goals import Classification, Goal
+from flashover.goals.classification import are_classes
 from flashover.metrics import Evidence
 from flashover.models.fixed_inputs import Fixed
 from flashover.models.isolation import isolated
 from flashover.models.prepared import PreparedModel
 from flashover.networks.outputs import Model
 from flashover.settings import Settings
-from flashover.threats import L2, Domain, Norm, Space, as_norm
+from flashover.threats import L0, L2, Domain, Norm, Scaled, Space, as_norm
+from flashover.threats.counts import Counting
+from flashover.threats.features import PerFeature, columns, frozen
+from flashover.threats.masks import for_each_sample, read_mask
+
+
+def _limited(norm: str, *limits: object) -> str:
+    """A name of its own, so that no report mixes these results with those of an attack that was free to do more."""
+    return f"{norm}-masked-{digest(*limits)[:6]}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,21 +44,37 @@ class Attack(Settings, ABC):
     """Settings for one way of fooling a classifier.
 
     Args:
-        bounds: The lowest and highest value of an input.
+        bounds: The lowest and highest value of an input; each a number, or one for each feature.
         levels: Keeps examples on a grid of this many values between the bounds; 256 gives valid 8-bit images.
         seed: With a sample's index, decides every random number drawn for it.
         goal: What counts as fooled; by default a wrong class.
+        mask: True where a value may change, for every sample; or an image file that is light there.
+        fixed_columns: The columns, along the inputs' last axis, that may not change.
+        whole_columns: The columns that are whole numbers.
     """
 
-    bounds: tuple[float, float] = (0.0, 1.0)
+    bounds: tuple[PerFeature, PerFeature] = (0.0, 1.0)
     levels: int | None = None
     seed: int = 0
     goal: Goal | None = None
+    mask: PerFeature | str | None = None
+    fixed_columns: tuple[int, ...] = ()
+    whole_columns: tuple[int, ...] = ()
+
+    takes_classes: ClassVar[bool] = False
+    """Whether it can attack a model that only names classes."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "bounds", tuple(float(bound) for bound in self.bounds))
+        object.__setattr__(self, "bounds", tuple(frozen(bound, "A bound") for bound in self.bounds))
         require(len(self.bounds) == 2, f"bounds must be (low, high), not {self.bounds}.")
         require(isinstance(self.goal, Goal | None), f"goal must be a Goal, not {self.goal!r}.")
+        if self.mask is not None:
+            object.__setattr__(self, "mask", frozen(read_mask(self.mask), "mask"))
+        for name in ("fixed_columns", "whole_columns"):
+            chosen = tuple(getattr(self, name))
+            require(all(type(n) is int for n in chosen), f"{name} must list the columns' indices, not {chosen}.")
+            object.__setattr__(self, name, chosen)
+        require(not self.whole_columns or self.levels is None, "`whole_columns` and `levels` do not go together.")
         self.domain  # noqa: B018 - checks the bounds and levels
         super().__post_init__()
 
@@ -67,7 +94,14 @@ class Attack(Settings, ABC):
     @property
     def evidence(self) -> Evidence:
         """What its results will speak for, as far as the settings tell."""
-        return Evidence(self.space.norm.name, self.space.eps, magnitude=max(map(abs, self.bounds)))
+        space, limits = self.space, (self.mask, self.fixed_columns, self.whole_columns)
+        name = space.norm.name if limits == (None, (), ()) else _limited(space.norm.name, *limits)
+        return Evidence(name, space.eps, magnitude=space.magnitude)
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        identity["init_args"]["mask"] = self.mask if self.mask is None else digest(self.mask)
+        return identity
 
     @abstractmethod
     def search(self, search: Search) -> None:
@@ -87,6 +121,7 @@ class Attack(Settings, ABC):
         *,
         indices: Tensor | None = None,
         fixed: Fixed | None = None,
+        mask: Tensor | None = None,
     ) -> AttackResult:
         """Attacks a batch.
 
@@ -97,10 +132,14 @@ class Attack(Settings, ABC):
             targets: The classes to reach; by default any wrong one will do.
             indices: The samples' places in their data set, which seed their random numbers; by default 0, 1, 2...
             fixed: The model's further arguments, by name or in order, each with a row for each sample.
+            mask: True where a value may change, in a shape that broadcasts to the inputs': shared, or one a sample.
         """
         if fixed is not None:
-            return with_fixed_inputs(self, model, fixed, inputs, labels=labels, targets=targets, indices=indices)
-        return self._trial(self._search_and_rescue)(model, inputs, labels, targets, indices)
+            each = None if mask is None else for_each_sample(read_mask(mask), inputs).view(inputs.shape)
+            given = {"labels": labels, "targets": targets, "indices": indices, "mask": each}
+            return with_fixed_inputs(self, model, fixed, inputs, **given)
+        free = partial(self._free, inputs, mask)
+        return self._trial(self._search_and_rescue)(model, inputs, labels, targets, indices, free)
 
     def judge(
         self,
@@ -109,6 +148,8 @@ class Attack(Settings, ABC):
         adversarial: Tensor,
         labels: Tensor | None = None,
         targets: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
     ) -> AttackResult:
         """The referee's verdict on examples that were made elsewhere, under this attack's budget, bounds and grid."""
         require(adversarial.shape == inputs.shape, "The examples must be shaped like the inputs.")
@@ -117,9 +158,34 @@ class Attack(Settings, ABC):
             search.best.copy_(adversarial.detach().to(search.best).reshape(len(inputs), -1)[search.samples.position])
             search.submitted = search.everyone
 
-        return self._trial(offer)(model, inputs, labels, targets)
+        return self._trial(offer)(model, inputs, labels, targets, None, partial(self._free, inputs, mask))
+
+    def _free(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """Which values of each sample may change, flat; or None if all may."""
+        masks = [for_each_sample(read_mask(each), inputs) for each in (self.mask, mask) if each is not None]
+        if self.fixed_columns:
+            masks.append(~columns(self.fixed_columns, inputs, "fixed_columns"))
+        if (norm := self.space.norm).plain is not norm:
+            masks.append(norm.like(inputs).stretched(inputs.new_ones(())) > 0)
+        return reduce(torch.logical_and, masks).expand(len(inputs), -1).clone() if masks else None
+
+    def _scale_by_budgets(self) -> None:
+        """A budget for each feature becomes a budget of one, in a norm that divides by them."""
+        if (eps := vars(self)["eps"]) is not None and not isinstance(eps, int | float):
+            eps = frozen(eps, "eps")
+            vars(self).update(
+                {"eps": eps} if isinstance(eps, float) else {"eps": 1.0, "norm": Scaled(eps, vars(self)["norm"])}
+            )
 
     def _search_and_rescue(self, search: Search) -> None:
+        if isinstance(search.goal, Classification) and are_classes(search.samples.clean_logits):
+            name = type(self).__name__
+            require(
+                self.takes_classes, f"The model returns only classes, and {name} needs logits. Use LabelOnly or Audit."
+            )
+            require(
+                not search.model.diagnosis.random, "The model names classes at random. Attack a vote of many calls."
+            )
         self.search(search)
         rescue_blind(search)
 
@@ -132,29 +198,37 @@ class BudgetAttack(Attack):
     """An attack that asks whether each sample can be fooled within a fixed distance.
 
     Args:
-        eps: The largest perturbation allowed, in the inputs' units.
+        eps: The largest perturbation allowed, in the inputs' units; or a list or tensor of one for each feature.
         norm: How a perturbation is measured.
     """
 
-    eps: float
+    eps: PerFeature
     norm: Literal["linf", "l2"] | Norm = "linf"
 
     ranks_classes: ClassVar[bool] = True
     """Whether the search reads the clean inputs' logits."""
+    takes_counts: ClassVar[bool] = False
+    """Whether it can search in L0."""
 
     def __post_init__(self) -> None:
+        self._scale_by_budgets()
         super().__post_init__()
+        norm = as_norm(self.norm)
+        require(
+            not isinstance(norm, Counting) or (self.takes_counts and isinstance(norm, L0)),
+            f"{type(self).__name__} has no step for the norm {norm.name}.",
+        )
         require(0 <= self.eps < math.inf, f"eps must be zero or more, not {self.eps}.")
-        as_norm(self.norm).check_budget(self.eps, domain := self.domain)
-        if self.levels is not None:
+        norm.check_budget(self.eps, domain := self.domain)
+        if self.levels is not None and norm.plain is norm and not isinstance(norm, Counting):
             require(
-                not 0 < self.eps < domain.span / (self.levels - 1) * (1 - 1e-5),
+                not 0 < self.eps < float(domain.width.min()) / (self.levels - 1) * (1 - 1e-5),
                 f"eps is {self.eps}, less than one of the {self.levels} levels, so no input could be changed.",
             )
 
     @property
     def space(self) -> Space:
-        return Space(as_norm(self.norm), self.eps, self.domain)
+        return Space(as_norm(self.norm), self.eps, self.domain, self.whole_columns)
 
     def perturb(
         self,
@@ -163,6 +237,8 @@ class BudgetAttack(Attack):
         labels: Tensor,
         seed: int | None = None,
         loss: RowLoss | None = None,
+        *,
+        mask: Tensor | None = None,
     ) -> Tensor:
         """Examples to train on: every sample gets every step, and no referee is asked.
 
@@ -172,6 +248,7 @@ class BudgetAttack(Attack):
             labels: The true classes.
             seed: Decides the random numbers, in place of the attack's; pass a new one for each batch.
             loss: What to climb in place of the attack's own loss, given the logits and rows that hold `clean_logits`.
+            mask: True where a value may change.
         """
         prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
         seed, goal = self.seed if seed is None else seed, self.untargeted_goal
@@ -183,7 +260,9 @@ class BudgetAttack(Attack):
             samples.needed, samples.scale = samples.full(0), samples.full(10)
             if loss is not None or self.ranks_classes:
                 samples.clean_logits = subject.scores(inputs, subject.networks.coarse)
-            policy = HighestLoss(samples, replace(self.space, domain=self.domain.like(inputs)), loss)
+            if (free := self._free(inputs, mask)) is not None:
+                samples.free = free
+            policy = HighestLoss(samples, self.space.like(inputs, free), loss)
             self.search(Search(subject, samples, inputs.shape[1:], goal, policy))
             return policy.best.view_as(inputs)
 
@@ -194,4 +273,4 @@ class MinimisingAttack(Attack):
 
     @property
     def space(self) -> Space:
-        return Space(L2(), None, self.domain)
+        return Space(L2(), None, self.domain, self.whole_columns)

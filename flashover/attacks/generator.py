@@ -47,7 +47,7 @@ class GeneratorAttack(Attack):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.bounds == (0, 1), "A generator works on images in [0, 1].")
+        require(self.bounds == (0, 1) and not self.whole_columns, "A generator works on images in [0, 1].")
         require("generator" in self._stored["networks"], f"{self.checkpoint} holds no generator.")
 
     @cached_property

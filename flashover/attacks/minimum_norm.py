@@ -20,10 +20,13 @@ from flashover.attacks.searches.minimise import (
     settle,
     start_afresh,
 )
+from flashover.attacks.searches.multipliers import meet_conditions
+from flashover.attacks.searches.sparse import search_sparsely
 from flashover.engine.ranking import Shortlist
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
-from flashover.threats import L1, L2, Linf, Norm, Space, as_norm
+from flashover.goals.quorum import Quorum
+from flashover.threats import L0, L1, L2, Linf, Norm, Space, as_norm
 from flashover.threats.vectors import largest
 
 
@@ -74,24 +77,31 @@ class MinimumNorm(MinimisingAttack):
         effort: Scales the number of steps and restarts: more gives tighter distances.
     """
 
-    norm: Literal["linf", "l2", "l1"] | Norm = "l2"
+    norm: Literal["linf", "l2", "l1", "l0", "l0-values"] | Norm = "l2"
     effort: float = 1.0
 
     positive = ("effort",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._schedule  # noqa: B018 - refuses a norm that it has no steps for
+        if not isinstance(self.space.norm, L0):
+            self._schedule  # noqa: B018 - refuses a norm that it has no steps for
 
     @property
     def space(self) -> Space:
-        return Space(as_norm(self.norm), None, self.domain)
+        return Space(as_norm(self.norm), None, self.domain, self.whole_columns)
 
     @property
     def _schedule(self) -> MinimumNormSchedule:
         return as_norm(self.norm).look_up(_SCHEDULES, "MinimumNorm")
 
     def search(self, search: Search) -> None:
+        if isinstance(search.space.norm, L0):
+            search_sparsely(search, self.effort)
+            return
+        if isinstance(search.goal, Quorum):
+            meet_conditions(search, self.effort)
+            return
         schedule = self._schedule
         opening = nearest_rivals(search, round(schedule.rivals * self._breadth), self._broadened(schedule.opening))
         rivals: Walks = opening

@@ -1,5 +1,6 @@
 """An attack written elsewhere, held to the same referee."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -10,11 +11,14 @@ from flashover.attacks.base import Attack
 from flashover.engine.search import Search
 from flashover.errors import require
 from flashover.threats import Norm, Space, as_norm
+from flashover.threats.features import PerFeature
 
 
 @dataclass(frozen=True)
 class FunctionAttack(Attack):
     """Runs `function(model, inputs, labels) -> adversarial`. When targeted, it is given the targets as `labels`.
+
+    A function with a parameter `mask` is also told which values may change, if not all may.
 
     Args:
         function: The attack.
@@ -23,19 +27,25 @@ class FunctionAttack(Attack):
     """
 
     function: Callable[..., Tensor]
-    eps: float | None = None
-    norm: Literal["linf", "l2", "l1"] | Norm = "l2"
+    eps: PerFeature | None = None
+    norm: Literal["linf", "l2", "l1", "l0", "l0-values"] | Norm = "l2"
+
+    def __post_init__(self) -> None:
+        self._scale_by_budgets()
+        super().__post_init__()
 
     @property
     def space(self) -> Space:
-        return Space(as_norm(self.norm), self.eps, self.domain)
+        return Space(as_norm(self.norm), self.eps, self.domain, self.whole_columns)
 
     def search(self, search: Search) -> None:
         rows, space = search.rows(), search.space
         search.model.networks.expect(100 * len(rows))
         model = _Counted(search.model.frozen)
         inputs = rows.clean.view(-1, *search.shape)
-        found = self.function(model, inputs.clone(), rows.anchor[:, 0].clone())
+        takes_mask = rows.free is not None and "mask" in inspect.signature(self.function).parameters
+        options = {"mask": rows.free.view_as(inputs).clone()} if takes_mask and rows.free is not None else {}
+        found = self.function(model, inputs.clone(), rows.anchor.squeeze(1).clone(), **options)
         require(
             isinstance(found, Tensor) and found.shape == inputs.shape,
             "An outside attack must return one tensor, shaped like its inputs.",
@@ -45,6 +55,9 @@ class FunctionAttack(Attack):
         valid = space.off_grid().holds(found, rows.clean)[:, 0]
         if not valid.all():
             search.doubts.append("Some of the outside attack's examples were not finite, in bounds and within budget.")
+        if ((rows.confined(found) - found).abs() > 0).any():
+            search.doubts.append("The outside attack changed masked values, which were put back. Have it take `mask`.")
+        found = rows.confined(found)
         rows, found = rows[valid], found[valid]
         # Minimising attacks stop on the boundary itself, a hair short of the margin that the referee asks.
         for stretch in (0, 1e-3, 1e-2):

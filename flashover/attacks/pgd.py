@@ -1,12 +1,14 @@
 """The fast gradient sign method (Goodfellow et al. 2015) and projected gradient descent (Madry et al. 2018)."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from flashover.attacks.base import BudgetAttack
 from flashover.attacks.searches.annealing import Annealing
 from flashover.attacks.searches.ascent import ascend, goal_loss, start_at_random
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
+from flashover.threats import Norm
 
 # In shares of the budget: enough to cross it and come to rest.
 _LONGER_STEPS = Annealing(20, 0.5, 0.02)
@@ -34,6 +36,7 @@ class PGD(BudgetAttack):
         random_start: Starts from a random point within the budget. Every restart but the first always does.
     """
 
+    norm: Literal["linf", "l2", "l1"] | Norm = "linf"  # type: ignore[assignment]
     steps: int = 40
     step_size: float | None = None
     restarts: int = 1

@@ -43,14 +43,16 @@ class Trial:
         labels: Tensor | None,
         targets: Tensor | None,
         indices: Tensor | None = None,
+        free: Callable[[], Tensor | None] = lambda: None,
     ) -> AttackResult:
-        checks.check_inputs(inputs, (float(self.space.domain.low), float(self.space.domain.high)))
+        checks.check_inputs(inputs, (self.space.domain.low.tolist(), self.space.domain.high.tolist()))
         indices = torch.arange(len(inputs)) if indices is None else indices
         require(len(indices) == len(inputs), f"There are {len(indices)} indices for {len(inputs)} inputs.")
         prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
         aim = self.goal if targets is None else self.goal.aimed()
         with isolated(prepared.model, inputs.device, self.seed) as generators:
             inputs, samples = inputs.detach().contiguous(), Samples()
+            space = self.space.like(inputs, mask := free())
             subject, scores = prepared.examined(inputs, generators, self.goal)
             checks.check_logits(scores)
             given, labels = labels, self.goal.anchors(labels, scores, "labels")
@@ -68,7 +70,9 @@ class Trial:
             )
             samples.key = randomness.sample_keys(self.seed, indices.to(inputs.device))
             samples.position = torch.arange(len(inputs), device=inputs.device)
-            aimed = replace(self, goal=aim, space=replace(self.space, domain=self.space.domain.like(inputs)))
+            if mask is not None:
+                samples.free = mask
+            aimed = replace(self, goal=aim, space=space)
             hearing = Hearing(aimed, samples, inputs.shape[1:])
             hearing.hold(subject)
             return hearing.result(self.goal, labels, targeted=targets is not None)

@@ -23,6 +23,7 @@ from flashover.evaluation.speech import SpeechAttacker
 from flashover.evaluation.summary import summarise
 from flashover.evaluation.targets import Target
 from flashover.evaluation.tensors import TensorAttacker
+from flashover.goals import Classification
 from flashover.networks.descriptions import describe
 from flashover.reports.formats import markdown
 from flashover.reports.gallery import show
@@ -107,6 +108,10 @@ class AttackCallback(Callback):
         require(
             target is None or isinstance(target, int) or target in ("random", "least_likely", "all"),
             f"target must be a class index, random, least_likely or all, not {target!r}.",
+        )
+        goal = getattr(self.attack, "goal", None) or Classification()
+        require(
+            target is None or goal.has_classes, f"A `target` is a class, which {type(goal).__name__} does not take."
         )
         require((self.mean is None) == (self.std is None), "Give both mean and std, or neither.")
         if isinstance(self.attack, SpeechAttack):

@@ -28,6 +28,8 @@ def judge(
 ) -> Verdict:
     """Tries flat examples on what must be the user's own model in full precision."""
     valid = space.holds(examples, samples.clean)[:, 0]
+    if samples.free is not None:
+        valid &= (samples.confined(examples) == examples).all(1)
     success, scores, calls = torch.zeros_like(valid), samples.clean_logits.clone(), samples.full(0)
     if valid.any():
         found = try_on_model(tried := samples[valid], examples[valid])

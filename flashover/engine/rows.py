@@ -80,6 +80,15 @@ class Samples(Stepped):
     """Decides the random numbers."""
     position: Tensor
     """The sample's place in the attacked batch; not a column."""
+    free: Tensor | None = None
+    """Which values may change, if not all."""
+
+    def confined(self, x: Tensor) -> Tensor:
+        """`x`, with the clean input's values wherever they may not change."""
+        return x if self.free is None else torch.where(self.free, x, self.clean)
+
+    def masked(self, delta: Tensor) -> Tensor:
+        return delta if self.free is None else torch.where(self.free, delta, 0)
 
 
 class Trajectories(Samples):

@@ -109,7 +109,7 @@ class Search:
 
     def logits(self, rows: Trajectories, x: Tensor) -> Tensor:
         """Calls the model at `x`, without gradients."""
-        x = self._snapping.snap(x, rows.clean)
+        x = self._admitted(rows, x)
         with torch.no_grad():
             scores = self._network(x.view(-1, *self.shape).clone())
         self._observe(rows, x, scores)
@@ -117,7 +117,7 @@ class Search:
 
     def gradient(self, rows: Trajectories, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """Calls the model at `x`; returns `loss` of the scores, and its gradient with non-finite entries zeroed."""
-        x = self._snapping.snap(x, rows.clean).detach().requires_grad_()
+        x = self._admitted(rows, x).detach().requires_grad_()
         scores = self._network(x.view(-1, *self.shape).clone())
         value = self.policy.loss(loss, scores, rows)
         if not value.requires_grad:
@@ -126,7 +126,7 @@ class Search:
             (gradient,) = torch.autograd.grad(value.sum(), x, materialize_grads=True)
         else:
             gradient = _gradient_in_range(value, scores, x, rows.scale)
-        size = length(gradient)
+        size = length(gradient := rows.masked(gradient))
         # A length over itself is NaN where it is zero or not finite.
         rows.soundness = size.div_(size).nan_to_num_(-1).add_(rows.soundness)
         self._observe(rows, x.detach(), scores.detach())
@@ -173,7 +173,7 @@ class Search:
         """Hands the last points of unsolved samples to the referee, which saves calling the model on them twice."""
         open_rows = ~self.solved[rows.slot]
         slot = rows.slot[open_rows]
-        self.best[slot] = self.space.snap(x[open_rows], rows.clean[open_rows])
+        self.best[slot] = rows.confined(self.space.snap(rows.confined(x), rows.clean))[open_rows]
         self.submitted[slot] = True
 
     def note(self, line: str) -> None:
@@ -185,10 +185,10 @@ class Search:
             return rows
         networks = self.model.networks
         networks.expect(len(rows) * steps)
-        off_grid = self.space.eps is None and self.space.domain.levels is not None and not on_grid
+        off_grid = self.space.eps is None and self.space.domain.has_grid and not on_grid
         self._snapping = self.space.off_grid() if off_grid else self.space
         rows = rows[:]
-        rows.calls = rows.soundness = rows.full(0)
+        rows.x, rows.calls, rows.soundness = rows.confined(rows.x), rows.full(0), rows.full(0)
         interval = math.gcd(steps, 10 if not self.best.is_cpu else 5 if self.model.diagnosis.anatomy.is_cheap else 1)
 
         def review(live: R, real: Tensor) -> Tensor:
@@ -215,12 +215,15 @@ class Search:
             ended.best = (
                 ended.best
                 if self.space.eps is None
-                else self.space.snap(self.space.project(ended.x, ended.clean), ended.clean)
+                else self._admitted(ended, self.space.project(ended.x, ended.clean))
             )
             self.policy.merge(tried := self.unsolved(ended) if self.space.eps else ended, self._confirmed_cost(tried))
         else:
             self.policy.keep(ended, self._confirmed_cost, self.margin_error * (self._network is not networks.exact))
         return ended
+
+    def _admitted(self, rows: Trajectories, x: Tensor) -> Tensor:
+        return rows.confined(self._snapping.snap(rows.confined(x), rows.clean))
 
     def _observe(self, rows: Trajectories, x: Tensor, scores: Tensor) -> None:
         rows.calls, rows.margin = rows.calls + getattr(self._network, "draws", 1), self.goal.margin(scores, rows.anchor)

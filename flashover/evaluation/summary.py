@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from flashover.evaluation.records import AttackRecords, Record
@@ -14,7 +14,8 @@ class Summary:
     """Samples that were already wrong count with distance 0, and those that held with infinity.
 
     Attributes:
-        extra: The rate of each further column named `*_success`, and the mean over the examples of each `*_db`.
+        extra: The rate of each further column named `*_success`, and the mean over the examples of each `*_db`;
+            and the pixel accuracy and mean IoU of each `*_pixels`.
     """
 
     clean_accuracy: Proportion
@@ -58,7 +59,19 @@ def _extra_figures(records: list[Record]) -> dict[str, float]:
             figures[f"{column}_rate"] = Proportion.of(r.holds(column) for r in records).value
         elif column.endswith("_db"):
             figures[f"mean_{column}"] = statistics.fmean([float(r.extra[column]) for r in changed] or [math.nan])
+        elif column.endswith("_pixels"):
+            accuracy, mean_iou = _pixel_figures(records, column)
+            figures |= {f"{column[:-7]}_pixel_accuracy": accuracy, f"{column[:-7]}_miou": mean_iou}
     return figures
+
+
+def _pixel_figures(records: list[Record], column: str) -> tuple[float, float]:
+    """Over all the samples' pixels together, and the classes that occur in their labels or predictions."""
+    right, labelled, union = totals = Counter[str](), Counter[str](), Counter[str]()
+    for label, *counts in (entry.split(":") for record in records for entry in record.extra[column].split()):
+        for total, count in zip(totals, counts, strict=True):
+            total[label] += int(count)
+    return right.total() / labelled.total(), statistics.fmean(right[label] / union[label] for label in union)
 
 
 def by_class(attack: AttackRecords) -> dict[int, Summary]:

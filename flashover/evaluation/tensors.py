@@ -17,10 +17,12 @@ from flashover.errors import require
 from flashover.evaluation.attacker import Attacker, Outcome, Sample
 from flashover.evaluation.batches import BatchKeys
 from flashover.evaluation.pixel_view import PixelView
+from flashover.evaluation.pixels import pixel_counts
 from flashover.evaluation.png_export import export_pngs
 from flashover.evaluation.records import Answer, Record
 from flashover.evaluation.targets import Target, target_turns
-from flashover.goals import Classification
+from flashover.goals import Classification, Segmentation
+from flashover.goals.classification import are_classes
 from flashover.models import checks
 from flashover.models.fixed_inputs import FixedValues, sharing_groups
 
@@ -87,7 +89,8 @@ class TensorAttacker(Attacker):
     def classes(self, sample: Sample) -> int | None:
         if self.goal or sample.label is None or sample.label.ndim:
             return None
-        return max(2, self.model.clean_logits(torch.stack([sample.inputs] * 2).to(self.device)).shape[1])
+        logits = self.model.clean_logits(torch.stack([sample.inputs] * 2).to(self.device))
+        return None if are_classes(logits) else logits.shape[1]
 
     def left_out(self, count: int, total: int) -> str:
         return f"{count} samples of the target class itself were left out."
@@ -110,6 +113,9 @@ class TensorAttacker(Attacker):
             extras: list[dict[str, Any]] = [{} for _ in range(len(rows))]
             if self.export_png and exports is not None:
                 extras = export_pngs(self.method, self.model, inputs[rows], result, targets, indices[rows], exports)
+            if isinstance(self.method.goal, Segmentation):
+                counts = pixel_counts(self.method, self.model, inputs[rows], result)
+                extras = [own | pixels for own, pixels in zip(extras, counts, strict=True)]
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
                 record = Record(sample.index, **cells, input_digest=sample.digest, extra=extras[n])
@@ -117,6 +123,8 @@ class TensorAttacker(Attacker):
                 outcome.doubts = _joined(outcome.doubts, result.evidence.doubts)
                 if record.success and record.distance > 0 and not outcome.example:
                     outcome.example = [sample.inputs, result.adversarial[n]]
+                    if isinstance(self.method.goal, Segmentation):
+                        outcome.example += [result.clean_prediction[n], result.adversarial_prediction[n]]
                 if self.save_examples:
                     outcome.adversarial.append(result.adversarial[n].to("cpu", copy=True))
                 outcome.records.append(record)

@@ -5,11 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from flashover.errors import require
 from flashover.goals.goal import Goal
+from flashover.goals.readers import ClassOrLogitReader
+from flashover.networks.outputs import Reader
 
 
 def others(logits: Tensor, anchor: Tensor) -> Tensor:
     return logits.scatter(1, anchor, -torch.inf)
+
+
+def are_classes(scores: Tensor) -> bool:
+    """Whether these are the answers of a model that only names classes. Logits have two columns or more."""
+    return scores.shape[1:] == (1,)
 
 
 @dataclass(frozen=True)
@@ -18,7 +26,24 @@ class Classification(Goal):
 
     targeted: bool = False
 
+    def reader(self) -> Reader:
+        return ClassOrLogitReader()
+
+    def predict(self, scores: Tensor) -> Tensor:
+        return scores[:, 0].long() if are_classes(scores) else scores.argmax(1)
+
+    def anchors(self, given: Tensor | None, scores: Tensor, what: str) -> Tensor:
+        if not are_classes(scores):
+            return super().anchors(given, scores, what)
+        require((scores >= 0).all(), "The model named a negative class. Give a refusal to answer an index of its own.")
+        return super().anchors(self.predict(scores) if given is None else given, scores.expand(-1, 2**24), what)
+
+    def tolerance(self, scores: Tensor, precision: float) -> Tensor:
+        return torch.full_like(scores, 0.01) if are_classes(scores) else super().tolerance(scores, precision)
+
     def margin(self, scores: Tensor, anchor: Tensor) -> Tensor:
+        if are_classes(scores):
+            return self._signed(2 * (scores != anchor).to(scores.dtype) - 1)
         return self._signed(others(scores, anchor).max(1, keepdim=True).values - scores.gather(1, anchor))
 
     def aimed(self) -> Goal:

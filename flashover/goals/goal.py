@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,9 @@ class Goal(Settings, ABC):
     `scores` are what the `reader` makes of the model's output, with one row a sample. `anchor` is what a sample is
     measured against: its label or, once the goal is `aimed`, its target. Numbers are columns, of shape (rows, 1).
     """
+
+    has_classes: ClassVar[bool] = True
+    """Whether a label or a target is one class index."""
 
     @abstractmethod
     def margin(self, scores: Tensor, anchor: Tensor) -> Tensor:

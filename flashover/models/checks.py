@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from flashover.errors import InputError, require
 
 
-def check_inputs(inputs: Tensor, bounds: tuple[float, float]) -> None:
+def check_inputs(inputs: Tensor, bounds: tuple[Any, Any]) -> None:
     require(isinstance(inputs, Tensor), f"Inputs must be a tensor, not a {type(inputs).__name__}.")
     require(
         inputs.ndim >= 1 and inputs.numel(), f"There is nothing to attack in inputs of shape {tuple(inputs.shape)}."
@@ -19,6 +20,9 @@ def check_inputs(inputs: Tensor, bounds: tuple[float, float]) -> None:
         inputs.dtype in (torch.float32, torch.float64),
         f"Inputs are {inputs.dtype}, which is too coarse to hold a perturbation. Use float32; mixed precision is fine.",
     )
+    if not all(isinstance(bound, int | float) for bound in bounds):
+        _check_each_range(inputs, *(inputs.new_tensor(bound) for bound in bounds))
+        return
     extremes = torch.stack(inputs.detach().aminmax())
     if not torch.equal(extremes.clamp(*bounds), extremes):
         check_finite(inputs)
@@ -27,6 +31,20 @@ def check_inputs(inputs: Tensor, bounds: tuple[float, float]) -> None:
             "has normalised them, give its `mean` and `std` to the AttackCallback, or pass pixels to "
             "`Normalised(model, mean, std)`, so that eps is in pixel units. Wider bounds would shrink the budget, and "
             "suit only data that were never in [0, 1]."
+        )
+
+
+def _check_each_range(inputs: Tensor, low: Tensor, high: Tensor) -> None:
+    check_finite(inputs)
+    try:
+        outside = (inputs < low.expand(inputs.shape[1:])) | (inputs > high.expand(inputs.shape[1:]))
+    except RuntimeError:
+        shapes = f"{tuple(low.shape)} and {tuple(high.shape)}"
+        raise InputError(f"The bounds' shapes {shapes} do not broadcast to {tuple(inputs.shape[1:])}.") from None
+    if outside.any():
+        sample, *feature = place = tuple(outside.nonzero()[0].tolist())
+        raise InputError(
+            f"Input {sample} of the batch has {inputs[place]:.6g} at {feature}, outside that feature's bounds."
         )
 
 

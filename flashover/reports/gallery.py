@@ -38,5 +38,5 @@ def show(found: AttackRecords, evaluator: Evaluator, boards: Sequence[Any] = (),
         publish(speech.spectrograms(examples[:4], rate), "examples", "spectrograms")
     elif examples and all(is_picture(outcome.example[0]) for outcome in examples):
         low, high = (torch.as_tensor(bound, device="cpu") for bound in evaluator.attacker.bounds)
-        shown: Any = [(o.shown, *((x - low) / (high - low) for x in o.example)) for o in examples]
-        publish(pictures.example_grid(found, shown), "examples")
+        shown: Any = [(o.shown, *((x - low) / (high - low) for x in o.example[:2])) for o in examples]
+        publish(pictures.example_grid(found, shown, [o.example[2:] for o in examples]), "examples")

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from flashover.evaluation.names import short_class_name
-from flashover.evaluation.records import AttackRecords, Record
+from flashover.evaluation.records import Answer, AttackRecords, Record
 from flashover.metrics.evidence import norm_name
 from flashover.reports.units import distance_text
 
@@ -74,14 +74,31 @@ def amplified(delta: Tensor) -> tuple[Tensor, str]:
     return 0.5 + gain * delta, f"×{float(f'{gain:.3g}'):g}"
 
 
-def example_grid(attack: AttackRecords, examples: Sequence[tuple[Record, Tensor, Tensor]]) -> Image.Image:
-    """From each example's record, clean image and adversarial image."""
+def _painted(classes: Tensor) -> Tensor:
+    """A map of classes, each in a colour that is far from those of its neighbours in number."""
+    colours = matplotlib.colormaps["turbo"]((0.1 + 0.382 * classes.cpu().numpy()) % 1)
+    return Tensor(colours[..., :3]).permute(2, 0, 1)
+
+
+def _caption(attack: AttackRecords, answer: Answer) -> str:
+    """A class, or the labels that hold. Maps and embeddings have no words."""
+    if isinstance(answer, list) and set(answer) <= {0, 1}:
+        return ", ".join(short_class_name(attack, label) for label, holds in enumerate(answer) if holds) or "none"
+    return short_class_name(attack, answer) if isinstance(answer, int) else ""
+
+
+def example_grid(
+    attack: AttackRecords, examples: Sequence[tuple[Record, Tensor, Tensor]], maps: Sequence[Sequence[Tensor]] = ()
+) -> Image.Image:
+    """From each example's record, clean image and adversarial image; and a segmentation model's maps for the two."""
     rows: dict[str, list[tuple[Tensor, str]]] = {"clean": [], "perturbation": [], "adversarial": []}
     for record, clean, adversarial in examples:
         source, norm = record.extra.get("source", f"sample {record.index}"), attack.evidence.norm
         change, gain = amplified(adversarial - clean)
-        rows["clean"].append((clean, f"{source}\n{short_class_name(attack, record.clean_prediction)}"))
+        rows["clean"].append((clean, f"{source}\n{_caption(attack, record.clean_prediction)}"))
         size = f"{norm_name(norm)} {distance_text(record.distance, norm, [attack])}"
         rows["perturbation"].append((change, f"{size}\nshown {gain}"))
-        rows["adversarial"].append((adversarial, short_class_name(attack, record.adversarial_prediction)))
+        rows["adversarial"].append((adversarial, _caption(attack, record.adversarial_prediction)))
+    for name, painted in zip(("clean map", "adversarial map"), zip(*maps, strict=True), strict=False):
+        rows[name] = [(_painted(classes), "") for classes in painted]
     return picture_grid(rows)

@@ -23,7 +23,8 @@ def summary_rows(attacks: Sequence[AttackRecords]) -> list[list[str]]:
     summaries = [summarise(attack) for attack in attacks]
     extra = list(dict.fromkeys(name for found in summaries for name in found.extra))
     header = ["attack", "budget", "clean", "robust accuracy (95% interval)", "success", "median distance", "queries"]
-    rows = [[*header, *(name.removesuffix("_rate").replace("_", " ").replace(" db", " dB") for name in extra)]]
+    titles = (name.removesuffix("_rate").replace("_", " ") for name in extra)
+    rows = [[*header, *(title.replace(" db", " dB").replace("miou", "mIoU") for title in titles)]]
     for attack, name, found in zip(attacks, attack_names(attacks), summaries, strict=True):
         evidence = attack.evidence
         budget = budget_name(evidence.norm, attack.budget) + ", targeted" * evidence.targeted
@@ -33,7 +34,7 @@ def summary_rows(attacks: Sequence[AttackRecords]) -> list[list[str]]:
         robust = str(found.robust_accuracy) if attack.records and _has_accuracy(attack) else "-"
         success, queries = _figure(found.success_rate.value, ".1%"), _figure(found.mean_queries, ".0f")
         others = (
-            _figure(found.extra.get(name, math.nan), ".1%" if name.endswith("_rate") else ".1f") for name in extra
+            _figure(found.extra.get(name, math.nan), ".1f" if name.endswith("_db") else ".1%") for name in extra
         )
         rows.append([name, budget, clean, robust, success, distance, queries, *others])
     filled = [n for n in range(len(rows[0])) if any(row[n] != "-" for row in rows[1:])]

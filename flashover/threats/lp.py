@@ -7,9 +7,20 @@ from torch import Tensor
 
 from flashover import randomness
 from flashover.errors import require
+from flashover.threats.counts import L0, L0Values
 from flashover.threats.domain import Domain
 from flashover.threats.norm import Norm
-from flashover.threats.vectors import capped, direction, largest, length, soft_threshold
+from flashover.threats.vectors import TINY, capped, direction, largest, length, soft_threshold
+
+# A step as large as an L1 budget moves the steepest value by this many times that budget, or its range if less.
+_L1_STRIDE = 4
+
+
+def snap_each(x: Tensor, clean: Tensor, domain: Domain, radius: Tensor | float) -> Tensor:
+    """Rounds each value, and takes those that this has put beyond `radius` one level back."""
+    rounded = domain.round(x)
+    delta = rounded - clean
+    return domain.round(rounded - (delta.abs() > radius) * delta.sign() * domain.spacing)
 
 
 @dataclass(frozen=True)
@@ -34,9 +45,7 @@ class Linf(Norm):
         return 2 * randomness.uniform(key, features) - 1
 
     def snap(self, x: Tensor, clean: Tensor, domain: Domain, radius: float) -> Tensor:
-        rounded = domain.round(x)
-        delta = rounded - clean
-        return domain.round(rounded - (delta.abs() > radius) * delta.sign() * domain.spacing)
+        return snap_each(x, clean, domain, radius)
 
     def check_budget(self, eps: float, domain: Domain) -> None:
         require(
@@ -85,8 +94,36 @@ class L1(Norm):
             threshold = (threshold + excess / above.sign().sum(1, keepdim=True).clamp_min(1)).clamp_min(0)
         return super().project(soft_threshold(delta, threshold), radius)
 
+    def project_in_box(self, x: Tensor, clean: Tensor, domain: Domain, radius: Tensor | float) -> Tensor:
+        """Both at once (Croce and Hein 2021): clipping afterwards would waste what the box cuts off."""
+        delta = x - clean
+        sizes, room = delta.abs(), (domain.clip(x) - clean).abs_()
+
+        def left(threshold: Tensor) -> Tensor:
+            return (sizes - threshold).clamp_min_(0).minimum(room)
+
+        low, width = torch.zeros_like(sizes[:, :1]), largest(delta)
+        for _ in range(10):
+            width = width / 2
+            low = low + width * (left(low + width).sum(1, keepdim=True) > radius)
+        more, less = left(low), left(low + width)
+        most, least = more.sum(1, keepdim=True), less.sum(1, keepdim=True)
+        kept = less.lerp_(more, ((radius - least) / (most - least).clamp_min(TINY)).clamp(0, 1))
+        return domain.clip_(clean + super().project(kept.mul_(delta.sign()), radius))
+
+    def heading(self, gradient: Tensor, x: Tensor, domain: Domain, radius: Tensor | float) -> Tensor:
+        """The steepest step would move one value. This is a long step on all, which the projection makes sparse."""
+        movable = gradient * (torch.where(gradient > 0, domain.high, domain.low) != x)
+        share = (domain.span / (torch.zeros_like(x[:, :1]) + radius)).clamp_max(1)
+        return gradient * (_L1_STRIDE * share / largest(movable).clamp_min(1e-12))
+
+    def random_point(self, key: Tensor, features: int) -> Tensor:
+        """Near a corner of the ball, since evenly spread noise would be too faint to matter."""
+        return self.unit(randomness.normal(key, features) ** 7)
+
 
 def as_norm(norm: str | Norm) -> Norm:
-    named: dict[object, Norm] = {known.name: known for known in (Linf(), L2(), L1())}
-    require(isinstance(norm, Norm) or norm in named, f"norm must be one of linf, l2, l1, or a Norm, not {norm!r}.")
+    named: dict[object, Norm] = {known.name: known for known in (Linf(), L2(), L1(), L0(), L0Values())}
+    known = ", ".join(map(str, named))
+    require(isinstance(norm, Norm) or norm in named, f"norm must be one of {known}, or a Norm, not {norm!r}.")
     return norm if isinstance(norm, Norm) else named[norm]

@@ -1,9 +1,10 @@
 """How the size of a perturbation is measured."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -51,6 +52,28 @@ class Norm(Settings, ABC):
         radius = randomness.uniform(randomness.derive(key, -2), 1) ** (1 / features)
         return radius * self.unit(randomness.normal(key, features))
 
+    def project_in_box(self, x: Tensor, clean: Tensor, domain: Domain, radius: Tensor | float) -> Tensor:
+        return domain.clip_(clean + self.project(x - clean, radius))
+
+    def heading(self, gradient: Tensor, x: Tensor, domain: Domain, radius: Tensor | float) -> Tensor:
+        """The step that an ascent within `radius` takes from `x`, for a step size of one, before it is projected."""
+        return self.steepest(gradient)
+
+    def like(self, inputs: Tensor) -> Self:
+        """Ready for flat perturbations of inputs of this shape, type and device."""
+        return self
+
+    @property
+    def plain(self) -> "Norm":
+        """The norm without a scale for each feature. It measures `shares(delta)`, which `stretched` undoes."""
+        return self
+
+    def shares(self, delta: Tensor) -> Tensor:
+        return delta
+
+    def stretched(self, shares: Tensor) -> Tensor:
+        return shares
+
     def snap(self, x: Tensor, clean: Tensor, domain: Domain, radius: float) -> Tensor:
         """A point of the domain's grid near `x`, within `radius` of `clean`."""
         delta, scale = x - clean, torch.zeros_like(clean[:, :1])
@@ -61,6 +84,14 @@ class Norm(Settings, ABC):
 
     def check_budget(self, eps: float, domain: Domain) -> None:
         """Refuses a budget that must be a mistake."""
+
+    def check_inputs(self, inputs: Tensor, domain: Domain) -> None:
+        """Refuses inputs whose perturbations it could not measure."""
+
+    def _bound(self, **state: object) -> Self:
+        """A copy that also holds what `like` has learnt, which is no setting."""
+        vars(bound := copy.copy(self)).update(state)
+        return bound
 
     def look_up(self, table: Mapping[type["Norm"], T], user: str) -> T:
         """This norm's entry in the table of a search that needs a step of its own for each."""

@@ -199,7 +199,7 @@ def test_bad_data_is_refused_by_name(change, cause, model, digits):
     [
         (lambda: PGD(8), "8/255"),
         (lambda: PGD(-1), "eps"),
-        (lambda: PGD(0.1, "l1"), "norm must be one of"),
+        (lambda: PGD(0.1, "l3"), "norm must be one of"),
         (lambda: PGD(0.1, steps=0), "steps"),
         (lambda: PGD(0.001, levels=256), "less than one"),
         (lambda: Szegedy(box="wrap"), "box must be one of"),

@@ -55,7 +55,7 @@ def ascend(
         r.highest_loss = torch.maximum(r.highest_loss, value)
         if momentum:
             r.momentum = gradient = direction(gradient).lerp(r.momentum, momentum)
-        r.x = space.project((space.norm.steepest(gradient) * step_size(r.age)).add_(r.x), r.clean)
+        r.x = space.project((space.heading(gradient, r.x) * step_size(r.age)).add_(r.x), r.clean)
 
     rows = Ascents.of(start)
     rows.highest_loss = rows.full(-torch.inf)

@@ -71,7 +71,7 @@ def _stretch_on_grid(domain: Domain, r: Walks, moved: Tensor, gradient: Tensor, 
     seen = dot(gradient, domain.round(r.x) - r.clean)
     level = seen + shortfall + r.overshoot * seen.abs()
     # Stretching must be able to reach the first level from a perturbation far below it.
-    most = (domain.span / (domain.levels or 2) / largest(delta).clamp_min(1e-12)).clamp_min(1) * 2
+    most = (domain.level / largest(delta).clamp_min(1e-12)).clamp_min(1) * 2
     scale = most
     for halving in range(1, 10):
         trial = scale - most * 0.5**halving

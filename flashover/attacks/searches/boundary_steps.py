@@ -64,7 +64,7 @@ class Plane:
 
 def movable(domain: Domain, x: Tensor, direction: Tensor) -> Tensor:
     """`direction`, less the pixels that it would push out of the box."""
-    nudge = 1e-3 * domain.span
+    nudge = (1e-3 * domain.width).clamp_min(1e-20) if domain.width.ndim else 1e-3 * domain.span
     return domain.clip_(direction.sign().mul_(nudge).add_(x)).sub_(x).abs_().mul_(direction).mul_(1 / nudge)
 
 

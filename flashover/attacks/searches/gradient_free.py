@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from flashover.attacks.searches.redraws import redraw_search
 from flashover.attacks.searches.squares import square_search
 from flashover.engine.search import Search
+from flashover.threats.counts import Counting
 
 _STEPS = 2500
 
@@ -11,7 +13,8 @@ _STEPS = 2500
 def search_without_gradients(search: Search, which: Tensor, reason: str) -> None:
     if which.any():
         search.note(f"{reason}, so those also had a gradient-free search.")
-        square_search(search, search.rows(which, stream=-1), _STEPS)
+        random_search = redraw_search if isinstance(search.space.norm, Counting) else square_search
+        random_search(search, search.rows(which, stream=-1), _STEPS)
 
 
 def rescue_blind(search: Search) -> None:

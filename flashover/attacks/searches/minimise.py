@@ -99,7 +99,7 @@ def _fooling(rows: Trajectories) -> Trajectories:
 
 def settle(search: Search, best: Trajectories, effort: float = 1) -> None:
     """Comes to rest on the boundary in full precision, and on the grid if there is one."""
-    on_grid, best = search.space.domain.levels is not None, _fooling(best)
+    on_grid, best = search.space.domain.has_grid, _fooling(best)
     rates = _SCHEDULE.settling_on_grid.times(effort, least=5) if on_grid else _SCHEDULE.settling
     rows = walk(search, search.restarted(best), rates, exact=True, on_grid=on_grid)
     for rate in _SCHEDULE.resettling_rates:
@@ -120,7 +120,7 @@ def conclude(search: Search, rows: Trajectories, *, refine: bool) -> None:
         rivals = walk(search, rivals, _SCHEDULE.to_other_rivals, to_rival=True)
         settle(search, best_of(search, walk(search, best_of(search, best, rivals), _SCHEDULE.after_penalty)))
         fool_the_rest(search)
-    elif search.space.domain.levels is not None:
+    elif search.space.domain.has_grid:
         settle(search, best)
     else:
         _outlast_rounding(search, _fooling(best))

@@ -36,8 +36,8 @@ def hovering(search: Search, *walks: Trajectories) -> Sweeps:
     """Each sample's nearest walk, with its distance as `radius`, where that ended well inside the best success."""
     ends, domain = Sweeps.join([Sweeps.of(search.restarted(w)) for w in walks]), search.space.domain
     ends.radius, best = search.space.distance(ends.x, ends.clean), search.cost[ends.slot]
-    if domain.levels is not None:
-        best = best - domain.span / domain.levels  # a success on the grid moves a whole level
+    if domain.has_grid:
+        best = best - domain.level  # a success on the grid moves a whole level
     ends = ends[((ends.radius > 0) & (ends.radius < _SCHEDULE.hovering_below * best) & best.isfinite())[:, 0]]
     return ends[lowest_of_each(ends.slot, ends.radius)]
 
@@ -49,7 +49,9 @@ def sweep_radii(search: Search, ends: Sweeps, stream: int) -> Sweeps:
     toward = _DIRECTIONS.get(type(space.norm), space.norm.steepest)
 
     def move(r: Sweeps, gradient: Tensor, share: Tensor | float) -> None:
-        r.x = space.clip(r.clean + space.norm.project(r.x - r.clean + share * r.radius * toward(gradient), r.radius))
+        r.x = space.clip(
+            r.clean + space.norm.project(r.x - r.clean + share * r.radius * toward(r.masked(gradient)), r.radius)
+        )
 
     def step(r: Sweeps) -> None:
         _, gradient = search.gradient(r, r.x, lambda scores: search.goal.margin(scores, r.anchor))

@@ -69,7 +69,7 @@ def _primal_dual(
 
     rows = PrimalDual.of(search.rows(rows.slot, stream))
     noise = schedule.later_noise[stream % 2] if stream else schedule.first_noise
-    rows.x = domain.clip(rows.clean + noise * domain.span * randomness.normal(rows.key, rows.clean.shape[1]))
+    rows.x = domain.clip(rows.clean + noise * domain.width * randomness.normal(rows.key, rows.clean.shape[1]))
     rows.weight = rows.full(schedule.first_weight)
     adam.reset(rows)
     return search.replay(step, rows, steps), Annealing(steps // 6, 0.3, 0.1)

@@ -45,7 +45,7 @@ class Squares(ABC):
     """Whether a short run gains by shrinking its squares sooner."""
 
     def __init__(self, search: Search, steps: int, first_share: float, paced: bool) -> None:
-        shape, device, self.norm = tuple(search.shape), search.best.device, search.space.norm
+        shape, device, self.norm = tuple(search.shape), search.best.device, search.space.norm.plain
         self.height, self.width = shape[-2:] if len(shape) >= 2 else (1, math.prod(shape))
         self.channels = math.prod(shape) // (self.height * self.width)
         horizon = steps if paced and self.keeps_pace else max(steps, SCHEDULE.horizon)
@@ -154,11 +154,13 @@ def square_search(
     over this run's own steps.
     """
     space, rows = search.space, SquareRows.of(start)
-    squares = _SQUARES.get(type(space.norm), BumpSquares)(search, steps, first_share, paced)
+    squares = _SQUARES.get(type(space.norm.plain), BumpSquares)(search, steps, first_share, paced)
 
     def step(r: SquareRows) -> None:
         proposal = squares.propose(r)
-        r.x = space.domain.clip_(r.clean.addcmul(r.radius, squares.of_size_one(proposal)))
+        r.x = space.domain.clip_(
+            r.clean.addcmul(r.radius, space.norm.stretched(squares.of_size_one(r.masked(proposal))))
+        )
         search.logits(r, r.x)
         better = r.margin >= r.highest_margin
         r.pattern, r.highest_margin = (
@@ -173,7 +175,7 @@ def square_search(
 
     widest = space.norm.size(space.domain.width.expand(1, rows.clean.shape[1]))
     rows.key = randomness.derive(rows.key, steps)
-    rows.pattern = squares.pattern_of(squares.stripes(rows) if shaped_like is None else shaped_like)
+    rows.pattern = squares.pattern_of(squares.stripes(rows) if shaped_like is None else space.norm.shares(shaped_like))
     rows.highest_margin = rows.full(-torch.inf)
     rows.radius = rows.full(SCHEDULE.first_radius) * widest if space.eps is None else rows.full(space.eps)
     # Single squares move the margin by less than reduced precision can tell.
