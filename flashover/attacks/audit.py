@@ -1,25 +1,36 @@
 """The strongest check within a budget, with nothing to tune."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flashover.attacks.base import BudgetAttack
+from flashover.attacks.minimum_norm import MinimumNorm
 from flashover.attacks.searches.annealing import Annealing
-from flashover.attacks.searches.ascent import Ascents, ascend, goal_loss, goal_margin, rival_margin, start_at_random
+from flashover.attacks.searches.ascent import (
+    Ascents,
+    Noise,
+    ascend,
+    goal_loss,
+    goal_margin,
+    rival_margin,
+    start_at_random,
+)
 from flashover.attacks.searches.multipliers import weigh_conditions
 from flashover.attacks.searches.sparse import search_sparsely
 from flashover.attacks.searches.squares import square_search
 from flashover.attacks.searches.verdicts import audit_by_verdicts
-from flashover.engine.policies import RowLoss
+from flashover.engine.policies import RowLoss, Smallest
 from flashover.engine.ranking import lowest_of_each, rank_within
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
 from flashover.goals.classification import are_classes
 from flashover.goals.quorum import Quorum
-from flashover.threats import L0, Norm
+from flashover.threats import L0, L2, Norm
 
 
 class Ascent(NamedTuple):
@@ -28,6 +39,7 @@ class Ascent(NamedTuple):
     steps: int
     first_step: float = 1.0
     momentum: float = 0.0
+    noise: Noise | None = None
 
 
 @dataclass(frozen=True)
@@ -42,21 +54,35 @@ class AuditSchedule:
     # Restarts go to samples that have closed half of their gap, and vary so that no one setting's flaw is shared.
     restart_below: float = 0.5
     restarts: tuple[Ascent, ...] = tuple(
-        Ascent(50 if n < 6 else 100, 1, (0, 0.3, 0.3, 0.6)[n // 2 % 4]) for n in range(16)
+        Ascent(50 if n < 6 else 100, 1, (0, 0.3, 0.3, 0.6)[n // 2 % 4]) for n in range(10)
     )
     # They go on while the gap is within a few times their disagreement, or a share; both fall with each restart.
     disagreements: float = 8
     restart_floor: float = 0.2
+    # Restarts end at local maxima. Noise gets past those from the best point: for thresholding models when it is loud
+    # and inside the budget, for smooth ones when it is outside, and for rugged ones when it is faint. Each kind is for
+    # gaps below a share, and is repeated while that many more gains like its last would close the gap.
+    smoothings: tuple[tuple[float, Ascent], ...] = (
+        (0.5, Ascent(40, 0.5, 0.5, Noise(1.7, inside=True))),
+        (0.1, Ascent(50, 0.5, 0.6, Noise(1.3, inside=False))),
+        (0.3, Ascent(50, 0.25, 0.6, Noise(0.08, inside=False))),
+    )
+    smoothing_rounds: int = 6
+    further_gains: float = 12
     # Near misses get small steps in full precision.
     polish_below: float = 0.05
     polish: Ascent = Ascent(60, first_step=0.3, momentum=0.3)
+    # The smallest examples that MinimumNorm finds are brought into the budget, if they are at most this far outside.
+    minimising_effort: Mapping[type[Norm], float] = field(default_factory=lambda: {L2: 1.0})
+    shrink_from: float = 1.1
+    shrunk: Ascent = Ascent(30, first_step=0.2, momentum=0.3)
     # Square, in stages of ever smaller squares, goes on while it gains fast enough to close the gap: at its own pace,
     # or at three times that once it has overtaken the gradients. A flat start may be a plateau, and gets two stages.
     square_stages: tuple[tuple[int, float], ...] = (60, 0.3), (240, 0.1), (1000, 0.3 / 9), (3700, 0.3 / 27)
     overtaking_pace: float = 3
     flat_above: float = 0.9
     # Gradients can lead most of the way and then mislead, so near misses get small squares from their best point.
-    square_polish: tuple[tuple[int, float], ...] = (300, 0.15), (1500, 0.05)
+    square_polish: tuple[tuple[int, float], ...] = (100, 0.15), (300, 0.05)
     polishing_square: float = 0.02
 
 
@@ -88,9 +114,11 @@ class Audit(BudgetAttack):
         if isinstance(search.goal, Quorum):
             weigh_conditions(search, search.rows())
         self._restart(search, self._leading_rivals(search), clean_gap)
+        self._smooth(search, clean_gap)
         near = search.rows(_gap(search) < _SCHEDULE.polish_below * clean_gap + 2 * search.margin_error)
         near.x = search.best[near.slot]
         self._ascend(search, near, goal_margin(search), _SCHEDULE.polish, exact=True)
+        self._from_outside(search)
         before = search.solved
         self._search_without_gradients(search, clean_gap)
         if (search.solved & ~before).any():
@@ -106,6 +134,7 @@ class Audit(BudgetAttack):
             plan.steps,
             lambda age: self.eps * sizes.cosine(age),
             momentum=plan.momentum,
+            noise=plan.noise,
             exact=exact,
         )
 
@@ -135,6 +164,37 @@ class Audit(BudgetAttack):
             hopeful &= _gap(search) < by_disagreement.maximum(_SCHEDULE.restart_floor * clean_gap / number**2)
             if not (hopeful & ~search.solved).any():
                 return
+
+    def _smooth(self, search: Search, clean_gap: Tensor) -> None:
+        hopeful = [search.everyone for _ in _SCHEDULE.smoothings]
+        for number, (kind, (share, plan)) in product(
+            range(_SCHEDULE.smoothing_rounds), enumerate(_SCHEDULE.smoothings)
+        ):
+            before = _gap(search).clone()
+            rows = search.rows(hopeful[kind] & (before < share * clean_gap), stream=100 + 10 * number + kind)
+            rows.x = search.best[rows.slot]
+            self._ascend(search, rows, goal_margin(search), plan)
+            hopeful[kind] = _gap(search) < _SCHEDULE.further_gains * (before - _gap(search))
+
+    def _from_outside(self, search: Search) -> None:
+        """Some examples are found only by shrinking a larger one, so the survivors meet MinimumNorm."""
+        effort, rows = _SCHEDULE.minimising_effort.get(type(search.space.norm)), search.rows()
+        if effort is None or not len(rows) or not search.policy.is_judged:
+            return
+        samples = search.samples[rows.slot]
+        policy = Smallest(samples, replace(search.space, eps=None), question=self.eps)
+        MinimumNorm(search.space.norm, effort).by_gradients(
+            inner := Search(search.model, samples, search.shape, search.goal, policy)
+        )
+        search.calls.index_add_(0, rows.slot, inner.calls)
+        rows.x = search.space.project(inner.best, rows.clean)
+        self._ascend(
+            search,
+            rows[inner.cost[:, 0] < _SCHEDULE.shrink_from * self.eps],
+            goal_margin(search),
+            _SCHEDULE.shrunk,
+            exact=True,
+        )
 
     def _search_without_gradients(self, search: Search, clean_gap: Tensor) -> None:
         by_gradients = _gap(search).clone()

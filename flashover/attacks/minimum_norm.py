@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flashover.attacks.base import MinimisingAttack
 from flashover.attacks.searches.annealing import Annealing
+from flashover.attacks.searches.basin_hopping import hop_basins
 from flashover.attacks.searches.boundary import walk
 from flashover.attacks.searches.boundary_steps import Walks
 from flashover.attacks.searches.gradient_free import search_without_gradients
@@ -51,6 +52,9 @@ class MinimumNormSchedule:
     restart_steps: int = 35
     restart_gain: float = 0.05
     after_restart: Annealing = Annealing(15, 0.6, 0.01)
+    # Such samples then hop between basins: briefly, unless a restart or a hop has shown that there are better ones.
+    hops: int = 16
+    patience: tuple[int, int] = 1, 6
     # A walk that has just gained this share of its distance is not done, nor an extra one that gains the second.
     unfinished_gains: tuple[float, float] = 0.08, 0.02
     extra_walk: Annealing = Annealing(15, 0.3, 0.01)
@@ -59,7 +63,8 @@ class MinimumNormSchedule:
 
 _SCHEDULES: dict[type[Norm], MinimumNormSchedule] = {
     L2: MinimumNormSchedule(),
-    Linf: MinimumNormSchedule(pace=1.4),
+    # Every value is at the budget in L∞, so there are no few to choose.
+    Linf: MinimumNormSchedule(pace=1.4, hops=0),
     # The linearised distance ranks the rivals least well in L1, where it rests on one pixel.
     L1: MinimumNormSchedule(pace=1.8, breadth=2, last_round=Annealing(30, 0.6, 0.01), restarts=3),
 }
@@ -96,6 +101,10 @@ class MinimumNorm(MinimisingAttack):
         return as_norm(self.norm).look_up(_SCHEDULES, "MinimumNorm")
 
     def search(self, search: Search) -> None:
+        self.by_gradients(search)
+        search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
+
+    def by_gradients(self, search: Search) -> None:
         if isinstance(search.space.norm, L0):
             search_sparsely(search, self.effort)
             return
@@ -112,7 +121,12 @@ class MinimumNorm(MinimisingAttack):
         best = self._restart(search, leading)
         # The rivals go on unless a restart has overtaken them.
         rivals = self._last_round(search, rivals[(expected_distance(rivals) <= 1.05 * best.cost[rivals.slot])[:, 0]])
-        walked = walk(search, best[(best.cost < leading.cost)[:, 0]], self._paced(schedule.after_restart))
+        overtaken, unhopped = (best.cost < leading.cost)[:, 0], best_of(search, best, rivals)
+        hopped = self._hop(search, unhopped, (best.cost < (1 - schedule.restart_gain) * leading.cost)[:, 0])
+        better_basin = hopped.cost < unhopped.cost
+        best.x = best.best = torch.where(better_basin, hopped.x, best.x)
+        best.cost = torch.where(better_basin, hopped.cost, best.cost)
+        walked = walk(search, best[overtaken | better_basin[:, 0]], self._paced(schedule.after_restart))
         settle(search, self._while_improving(search, best, best_of(search, best, rivals, walked)), self.effort)
         fool_the_rest(search)
         # A success at three times the linearised distance is suspect too, where that distance means something.
@@ -120,7 +134,6 @@ class MinimumNorm(MinimisingAttack):
         opening = opening[~misleading[opening.slot]]
         opening.x = opening.clean.lerp(opening.x, 2)
         cross_ridges(search, opening, rivals, walked)
-        search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
 
     def _paced(self, rates: Annealing) -> Annealing:
         return rates.times(self.effort * self._schedule.pace)
@@ -151,6 +164,11 @@ class MinimumNorm(MinimisingAttack):
             best = best_of(search, best, start_afresh(search, best[hard], steps, stream))
             hard &= ((best.cost < (1 - schedule.restart_gain / self.effort) * before) | best.cost.isinf())[:, 0]
         return best
+
+    def _hop(self, search: Search, best: Trajectories, rugged: Tensor) -> Trajectories:
+        brief, long = (round(hops * self.effort) for hops in self._schedule.patience)
+        patience = torch.where(rugged, long, brief) * self._far(search, best.x, best.clean)
+        return hop_basins(search, best, patience, long, round(self._schedule.hops * self.effort))
 
     def _while_improving(self, search: Search, before: Trajectories, best: Trajectories) -> Trajectories:
         """More steps for the samples whose last walk still gained much."""

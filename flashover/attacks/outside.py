@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from flashover.attacks.base import Attack
 from flashover.engine.search import Search
 from flashover.errors import require
+from flashover.metrics import Evidence
 from flashover.threats import Norm, Space, as_norm
 from flashover.threats.features import PerFeature
 
@@ -24,11 +25,14 @@ class FunctionAttack(Attack):
         function: The attack.
         eps: The budget that its examples must keep to, if it has one.
         norm: How a perturbation is measured.
+        minimises: Whether, with no budget, it looks for the smallest perturbations. Only then do its distances give
+            the accuracy at a budget.
     """
 
     function: Callable[..., Tensor]
     eps: PerFeature | None = None
     norm: Literal["linf", "l2", "l1", "l0", "l0-values"] | Norm = "l2"
+    minimises: bool = False
 
     def __post_init__(self) -> None:
         self._scale_by_budgets()
@@ -37,6 +41,10 @@ class FunctionAttack(Attack):
     @property
     def space(self) -> Space:
         return Space(as_norm(self.norm), self.eps, self.domain, self.whole_columns)
+
+    @property
+    def evidence(self) -> Evidence:
+        return replace(super().evidence, minimal=self.minimises)
 
     def search(self, search: Search) -> None:
         rows, space = search.rows(), search.space

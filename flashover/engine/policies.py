@@ -37,6 +37,10 @@ class Policy(ABC):
         """By default, the margin that is still lacking."""
         return (rows.needed - margin).nan_to_num(torch.inf, torch.inf)
 
+    def satisfied(self, cost: Tensor) -> Tensor:
+        """A mask of the costs that there is no need to improve on."""
+        return torch.zeros_like(cost[:, 0], dtype=torch.bool)
+
     def released(self, live: Trajectories, real: Tensor, confirm: Confirm) -> Tensor:
         """Between steps, a mask of the rows that need not go on. Those that are not `real` are padding."""
         return torch.zeros_like(real)
@@ -78,7 +82,20 @@ class WithinBudget(Policy):
 
 
 class Smallest(Policy):
-    """Goes on past each success. The cost is the distance of a point that fools the model, and else infinity."""
+    """Goes on past each success. The cost is the distance of a point that fools the model, and else infinity.
+
+    Args:
+        question: A budget, if all that matters is which side of it a distance lies on.
+    """
+
+    def __init__(self, samples: Samples, space: Space, question: float | None = None) -> None:
+        super().__init__(samples, space)
+        self._question = question
+
+    def satisfied(self, cost: Tensor) -> Tensor:
+        if self._question is None:
+            return super().satisfied(cost)
+        return ((cost < 0.97 * self._question) | (cost > 2 * self._question))[:, 0]
 
     @property
     def solved(self) -> Tensor:

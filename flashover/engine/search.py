@@ -115,8 +115,13 @@ class Search:
         self._observe(rows, x, scores)
         return scores
 
-    def gradient(self, rows: Trajectories, x: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """Calls the model at `x`; returns `loss` of the scores, and its gradient with non-finite entries zeroed."""
+    def gradient(
+        self, rows: Trajectories, x: Tensor, loss: Callable[[Tensor], Tensor], outside: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Calls the model at `x`; returns `loss` of the scores, and its gradient with non-finite entries zeroed.
+
+        `outside` is a column that marks the points that lie outside the budget, and so are no candidates.
+        """
         x = self._admitted(rows, x).detach().requires_grad_()
         scores = self._network(x.view(-1, *self.shape).clone())
         value = self.policy.loss(loss, scores, rows)
@@ -129,7 +134,7 @@ class Search:
         size = length(gradient := rows.masked(gradient))
         # A length over itself is NaN where it is zero or not finite.
         rows.soundness = size.div_(size).nan_to_num_(-1).add_(rows.soundness)
-        self._observe(rows, x.detach(), scores.detach())
+        self._observe(rows, x.detach(), scores.detach(), outside)
         return value.detach(), gradient.nan_to_num_(0, 0, 0)
 
     def run(self, step: Callable[[R], None], rows: R, steps: int, *, exact: bool = False, on_grid: bool = False) -> R:
@@ -184,20 +189,29 @@ class Search:
         if not len(rows) or not steps:
             return rows
         networks = self.model.networks
-        networks.expect(len(rows) * steps)
+        # Under a budget most rows may leave at once, so a CPU waits to see. A graph cannot change its network.
+        wary = self.best.is_cpu and self.policy.is_judged and self.space.eps is not None
+        networks.expect(len(rows) * min(steps, 2 if wary else steps))
         off_grid = self.space.eps is None and self.space.domain.has_grid and not on_grid
         self._snapping = self.space.off_grid() if off_grid else self.space
         rows = rows[:]
         rows.x, rows.calls, rows.soundness = rows.confined(rows.x), rows.full(0), rows.full(0)
         interval = math.gcd(steps, 10 if not self.best.is_cpu else 5 if self.model.diagnosis.anatomy.is_cheap else 1)
 
+        def choose_network() -> None:
+            self._network = networks.exact if exact and self.policy.is_judged else networks.coarse
+
         def review(live: R, real: Tensor) -> Tensor:
             self.model.count(len(live) * interval)
-            return self.policy.released(live, real, self._confirmed_cost)
+            released = self.policy.released(live, real, self._confirmed_cost)
+            if wary and not released.all():
+                networks.expect(0)
+                choose_network()
+            return released
 
         def stepped(capacity: int) -> R:
             while True:
-                self._network = networks.exact if exact and self.policy.is_judged else networks.coarse
+                choose_network()
                 try:
                     return iterate(step, rows, steps, capacity, check_every=interval, review=review, capture=capture)
                 except Exception as error:  # a faster form may fail in any way, on a batch that it was not checked on
@@ -225,9 +239,10 @@ class Search:
     def _admitted(self, rows: Trajectories, x: Tensor) -> Tensor:
         return rows.confined(self._snapping.snap(rows.confined(x), rows.clean))
 
-    def _observe(self, rows: Trajectories, x: Tensor, scores: Tensor) -> None:
+    def _observe(self, rows: Trajectories, x: Tensor, scores: Tensor, outside: Tensor | None = None) -> None:
         rows.calls, rows.margin = rows.calls + getattr(self._network, "draws", 1), self.goal.margin(scores, rows.anchor)
         cost = self.policy.cost_of(rows, x, rows.margin)
+        cost = cost if outside is None else cost.masked_fill(outside, torch.inf)
         rows.best, rows.cost = choose(cost < rows.cost, x, rows.best), torch.minimum(cost, rows.cost)
 
     def _confirmed_cost(self, rows: Trajectories) -> Tensor:

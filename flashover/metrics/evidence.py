@@ -78,7 +78,8 @@ class Evidence:
         if eps and not self.speaks_for(eps):
             raise InputError(
                 f"The attack searched {budget_name(self.norm, self.eps)} and did not look for the smallest "
-                f"perturbations, so it gives no accuracy at {eps:.4g}. Attack at that budget, or use MinimumNorm."
+                f"perturbations, so it gives no accuracy at {eps:.4g}. Attack at that budget, or use MinimumNorm; a "
+                "FunctionAttack that does look for them takes `minimises=True`."
             )
 
     def within(self, distance: float, eps: float | None) -> bool:

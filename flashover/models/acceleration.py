@@ -12,8 +12,9 @@ from flashover.models.agreement import Agreement
 from flashover.models.diagnosis import Diagnosis
 from flashover.models.remedies import Network
 
-# Copying and checking a small or a large network is repaid by about this many passes of one sample.
-_TUNE_AFTER_PASSES = {False: 200, True: 20}
+# Copying and checking a network is repaid by about this many passes of one sample: by fewer if it is large, and has
+# BatchNorm to fold or will run in half precision.
+_TUNE_AFTER_PASSES, _WITH_FOLDING, _IN_HALF_PRECISION = 200, 40, 16
 # Compile once the work done would have paid for it several times; counted, not timed, so that runs repeat.
 # On a GPU only: a CPU's compiled networks are no faster than the tuned copy, and small ones slower.
 _COMPILE_AFTER_MULTIPLICATIONS = 1e15
@@ -31,7 +32,7 @@ class Networks:
         """About how far `coarse` is off, as a share of the scores' spread."""
 
     def expect(self, passes: int) -> None:
-        """Is told of the passes that a search is about to make, at most."""
+        """Is told of the passes that a search is likely to make next."""
 
     def count(self, passes: int) -> None:
         """Is told of the passes that it has made."""
@@ -56,12 +57,18 @@ class Accelerated(Networks):
         self._recipe: Callable[[], Network] | None = None
         self._eager: tuple[Network, Network] | None = None
         self._may_compile, self._passes = probe.is_cuda, 0
+        anatomy, in_float32 = diagnosis.anatomy, (diagnosis.calling.dtype or probe.dtype) == torch.float32
+        self._half = tuning.reduced_precision(probe.device, anatomy) if in_float32 else None
+        sooner = _IN_HALF_PRECISION if self._half else _WITH_FOLDING if anatomy.foldable else None
+        self._tune_after = sooner if sooner and anatomy.is_large else _TUNE_AFTER_PASSES
 
     def expect(self, passes: int) -> None:
-        anatomy = self._diagnosis.anatomy
-        if self._untuned is not None and self._passes + passes >= _TUNE_AFTER_PASSES[anatomy.is_large]:
+        if self._untuned is not None and self._passes + passes >= self._tune_after:
             self._tune(self._untuned)
-        if self._may_compile and self._passes * anatomy.multiplications > _COMPILE_AFTER_MULTIPLICATIONS:
+        if (
+            self._may_compile
+            and self._passes * self._diagnosis.anatomy.multiplications > _COMPILE_AFTER_MULTIPLICATIONS
+        ):
             self.compile()
 
     def count(self, passes: int) -> None:
@@ -97,8 +104,7 @@ class Accelerated(Networks):
                 tuning.tune(module, anatomy, fold=fold, channels_last=channels_last, half=half)
             )
 
-        in_float32 = (self._diagnosis.calling.dtype or self._probe.dtype) == torch.float32
-        half = tuning.reduced_precision(self._probe.device, anatomy) if in_float32 else None
+        half = self._half
         for fold, channels_last in product((True, False), repeat=2):
             exact, coarse = (partial(build, fold, channels_last, dtype) for dtype in (None, half))
             if (copied := agreement.built(exact, precise=True)) is not None:

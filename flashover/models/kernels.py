@@ -1,18 +1,15 @@
 """Stand-ins for the `forward` of frozen layers, which a CPU runs faster than PyTorch's own."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-# Below this many multiplications in a call, or weights in a layer, calling into Python costs more than it saves.
-_LARGE_PRODUCT, _MANY_WEIGHTS = 1_500_000, 100_000
+from flashover.models.precision import has_amx, native_bfloat16
 
-
-def has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# Below this many multiplications in a call, calling into Python costs more than it saves.
+_LARGE_PRODUCT = 1_500_000
 
 
 class Kernel(ABC):
@@ -50,11 +47,15 @@ class _Apply(torch.autograd.Function):
 
 
 class Dense(Kernel):
-    """A float32 linear layer through oneDNN. PyTorch would use MKL, which leaves half of an AMD core idle."""
+    """A float32 linear layer through oneDNN. PyTorch would use MKL, which leaves AMD's AVX-512 idle."""
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
-        return isinstance(layer, nn.Linear) and layer.weight.dtype == torch.float32 and has_onednn()
+        if not isinstance(layer, nn.Linear) or layer.weight.dtype != torch.float32:
+            return False
+        # AMD's are the processors with AVX-512 bfloat16 and no AMX. On AVX2, MKL is the quicker by a tenth.
+        amd = native_bfloat16(layer.weight.device) and not has_amx()
+        return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
     def pays_for(self, x: Tensor) -> bool:
         return len(self.weight) >= 32 and x.numel() * len(self.weight) > _LARGE_PRODUCT
@@ -64,46 +65,6 @@ class Dense(Kernel):
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(gradient, self.weight.T, None, "none", [], "")
-
-
-class PackedConv(Kernel):
-    """A convolution whose weights are laid out for oneDNN once, and not at every call: for wide layers on few rows."""
-
-    @staticmethod
-    def suits(layer: nn.Module) -> bool:
-        if not is_plain_conv(layer) or layer.weight.dtype == torch.float64:
-            return False
-        keeps_size = layer.stride == (1, 1) and 2 * int(layer.padding[0]) + 1 == layer.kernel_size[0]
-        return keeps_size and layer.weight.numel() > _MANY_WEIGHTS and has_onednn()
-
-    def pays_for(self, x: Tensor) -> bool:
-        return x.ndim == 4 and x.numel() < 2 * self.weight.numel()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._convolve(x, self._packed, self.bias)
-
-    def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        return self._convolve(gradient, self._packed_reverse, None)
-
-    @cached_property
-    def _geometry(self) -> tuple[list[int], list[int], list[int], int]:
-        """Padding, stride, dilation and groups."""
-        return [self.weight.shape[2] // 2] * 2, [1, 1], [1, 1], 1
-
-    @cached_property
-    def _packed(self) -> Tensor:
-        return self._pack(self.weight)
-
-    @cached_property
-    def _packed_reverse(self) -> Tensor:
-        return self._pack(self.weight.transpose(0, 1).flip(2, 3))
-
-    def _pack(self, weight: Tensor) -> Tensor:
-        return torch.ops.mkldnn._reorder_convolution_weight(weight, *self._geometry, [1, weight.shape[1], 14, 14])
-
-    def _convolve(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *self._geometry, "none", [], "")
 
 
 class WaveformConv:

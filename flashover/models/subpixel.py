@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from flashover.models.kernels import Kernel, is_plain_conv
 
 _WANTED_CHANNELS = 12
+# On fewer, calling into Python costs more than it saves.
+_FEW_VALUES = 10_000
 
 
 class SubpixelConv(Kernel):
@@ -38,7 +40,7 @@ class SubpixelConv(Kernel):
         return layer.in_channels <= 4 or (layer.stride[0] == 2 and layer.kernel_size[0] % 2 == 0)
 
     def pays_for(self, x: Tensor) -> bool:
-        return x.ndim == 4
+        return x.ndim == 4 and x.numel() > _FEW_VALUES
 
     def forward(self, x: Tensor) -> Tensor:
         return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from flashover.models.anatomy import Anatomy
-from flashover.models.kernels import Dense, PackedConv, WaveformConv
+from flashover.models.kernels import Dense, WaveformConv
 from flashover.models.precision import mixed, native_bfloat16
 from flashover.models.subpixel import SubpixelConv
 
-_KERNELS: tuple[Any, ...] = (Dense, SubpixelConv, PackedConv, WaveformConv)
+_KERNELS: tuple[Any, ...] = (Dense, SubpixelConv, WaveformConv)
 
 
 def reduced_precision(device: torch.device, anatomy: Anatomy) -> torch.dtype | None:

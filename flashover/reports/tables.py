@@ -33,9 +33,7 @@ def summary_rows(attacks: Sequence[AttackRecords]) -> list[list[str]]:
         clean = _figure(found.clean_accuracy.value, ".1%") if attack.settings.get("labelled", True) else "-"
         robust = str(found.robust_accuracy) if attack.records and _has_accuracy(attack) else "-"
         success, queries = _figure(found.success_rate.value, ".1%"), _figure(found.mean_queries, ".0f")
-        others = (
-            _figure(found.extra.get(name, math.nan), ".1f" if name.endswith("_db") else ".1%") for name in extra
-        )
+        others = (_figure(found.extra.get(name, math.nan), ".1f" if name.endswith("_db") else ".1%") for name in extra)
         rows.append([name, budget, clean, robust, success, distance, queries, *others])
     filled = [n for n in range(len(rows[0])) if any(row[n] != "-" for row in rows[1:])]
     return [[row[n] for n in filled] for row in rows]

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flashover.attacks import APGD, FGSM, PGD, Audit, MinimumNorm, Square
+from flashover.attacks import APGD, FGSM, PGD, Audit, FunctionAttack, MinimumNorm, Square
+from flashover.errors import InputError
 from tests.support import exact_distances, linear_problem
 
 
@@ -78,3 +79,22 @@ def test_broken_samples_leave_early(model, digits):
 def test_a_budget_of_zero_leaves_the_clean_accuracy(model, digits):
     result = PGD(0.0, steps=2)(model, *digits)
     assert result.robust_accuracy == result.clean_accuracy
+
+
+def test_apgd_judges_its_last_iterate():
+    """Its first step has twice the budget's length, so from any start it ends in the best corner of a linear model."""
+    model, inputs, labels = linear_problem(classes=2, samples=30)
+    exact = exact_distances(model, inputs, labels, "linf")
+    eps = float(exact.sort().values[14:16].mean())
+    assert torch.equal(APGD(eps, steps=1)(model, inputs, labels).success, exact < eps)
+
+
+def test_an_outside_attack_gives_a_curve_only_if_it_is_said_to_minimise():
+    model, inputs, labels = linear_problem(classes=2)
+
+    def far(network, x, y):
+        return PGD(0.3, steps=1, step_size=1)(network, x, y).adversarial
+
+    with pytest.raises(InputError, match="minimises"):
+        FunctionAttack(far, norm="linf")(model, inputs, labels).accuracy_at(0.1)
+    assert FunctionAttack(far, norm="linf", minimises=True)(model, inputs, labels).accuracy_at(0.31).count == 0

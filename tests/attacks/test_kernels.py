@@ -8,7 +8,7 @@ from flashover.models import kernels
 from flashover.models.precision import mixed
 from flashover.models.subpixel import SubpixelConv
 
-needs_onednn = pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN on x86")
+needs_onednn = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
 
 
 def assert_stands_in(kernel, layer, x, tolerance):
@@ -26,7 +26,8 @@ def assert_stands_in(kernel, layer, x, tolerance):
     ("channels", "kernel", "stride", "padding"),
     [c for c in itertools.product([1, 3, 8], [1, 3, 4, 7], [1, 2, 3], [0, 1, 3]) if c[3] < c[1]],
 )
-def test_subpixel_gradient_is_autograds(channels, kernel, stride, padding):
+def test_subpixel_gradient_is_autograds(channels, kernel, stride, padding, monkeypatch):
+    monkeypatch.setattr("flashover.models.subpixel._FEW_VALUES", 0)
     conv = nn.Conv2d(channels, 5, kernel, stride, padding).double().requires_grad_(False)
     assert_stands_in(SubpixelConv(conv), conv, torch.rand(2, channels, 13, 10, dtype=torch.float64), 1e-9)
 
@@ -40,19 +41,14 @@ def test_dense_is_the_linear_layer(shape, bias):
     assert_stands_in(kernels.Dense(layer), layer, strided, 1e-4)
 
 
-@needs_onednn
-@pytest.mark.parametrize(("before", "after", "kernel", "bias"), [(96, 130, 3, True), (400, 300, 1, False)])
-def test_packed_convolution_is_the_convolution_at_any_size(before, after, kernel, bias):
-    conv = nn.Conv2d(before, after, kernel, padding=kernel // 2, bias=bias).requires_grad_(False)
-    assert kernels.PackedConv.suits(conv)
-    packed = kernels.PackedConv(conv)
-    for rows, height, width in ((1, 7, 5), (3, 1, 1), (2, 14, 14)):
-        assert_stands_in(packed, conv, torch.randn(rows, before, height, width), 1e-4)
-
-
-@pytest.mark.parametrize("change", [{"stride": 2}, {"padding": 0}, {"groups": 2}, {"padding_mode": "reflect"}])
-def test_other_convolutions_are_not_packed(change):
-    assert not kernels.PackedConv.suits(nn.Conv2d(256, 256, 3, **{"padding": 1} | change))
+def test_a_missing_private_operator_or_check_is_harmless(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    assert not kernels.native_bfloat16(torch.device("cpu"))
+    monkeypatch.setattr(kernels, "native_bfloat16", lambda _: True)
+    monkeypatch.setattr(kernels, "has_amx", lambda: False)
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    assert not kernels.Dense.suits(nn.Linear(300, 100))
 
 
 def test_mixed_precision_puts_the_attention_flags_back():

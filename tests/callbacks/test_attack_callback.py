@@ -219,7 +219,7 @@ def test_the_same_weights_with_a_defence_are_another_model(linear):
 
 def test_a_failed_attack_is_unreliable_everywhere(linear, capsys):
     model, inputs, labels, eps = linear
-    attack = FunctionAttack(lambda model, x, y: x + 2, eps, "linf")
+    attack = FunctionAttack(lambda model, x, y: x + 2, eps, "linf", minimises=True)
     tester = run(Theirs(model), loader(inputs, labels), AttackCallback(attack, "broken"))
     assert "n=24) UNRELIABLE" in str(attack(model, inputs, labels))
     assert "n=24) UNRELIABLE" in capsys.readouterr().out

@@ -42,7 +42,9 @@ def test_the_rounding_of_large_inputs_loses_no_example():
     model, inputs, labels = linear_problem(classes=2)
     model, inputs, bounds = Around(model, lambda x: x - 1000), inputs + 1000, (1000, 1001)
     made = FGSM(0.1, bounds=bounds)(model, inputs, labels).adversarial
-    result = MinimumNorm("linf", bounds=bounds).judge(model, inputs, inputs + 0.1004 * (made - inputs).sign(), labels)
+    result = MinimumNorm("linf", minimises=True, bounds=bounds).judge(
+        model, inputs, inputs + 0.1004 * (made - inputs).sign(), labels
+    )
     assert result.success.all()
     assert (result.distance > 0.1004 * (1 + 1e-5)).all()  # as float32 has it
     assert (result.accuracy_at(0.1004).count, result.accuracy_at(0.1).count) == (0, 24)
@@ -69,7 +71,7 @@ def test_all_give_the_true_figure(steps, wrong, bounds, budget, has_budget, batc
         reachable = needed <= (budget if has_budget else 9)
         return x + torch.stack([step * needed * reachable, 0 * needed], 1)
 
-    method = FunctionAttack(to_the_boundary, eps if has_budget else None, "linf", bounds=bounds)
+    method = FunctionAttack(to_the_boundary, eps if has_budget else None, "linf", minimises=True, bounds=bounds)
     truth = sum(count + 1 > budget and number not in wrong for number, count in enumerate(steps))
     reliable = has_budget or all(count < 9 or number in wrong for number, count in enumerate(steps))
     figure = method(model, inputs, labels).accuracy_at(eps)

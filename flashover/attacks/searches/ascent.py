@@ -1,19 +1,38 @@
 """Projected gradient ascent inside a fixed budget."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from flashover import randomness
 from flashover.engine.policies import RowLoss
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
+from flashover.threats import Space
 from flashover.threats.vectors import direction
 
 
 class Ascents(Trajectories):
     highest_loss: Tensor
     momentum: Tensor
+
+
+class Noise(NamedTuple):
+    """Takes each gradient at a random point `size` budgets away or less, which smooths the loss. It dies down.
+
+    Held `inside` the budget, it suits a model that thresholds its input just beyond that.
+    """
+
+    size: float
+    inside: bool
+
+    def added(self, space: Space, rows: Trajectories, steps: int) -> tuple[Tensor, Tensor | None]:
+        """The noisy points, and a column that marks those outside the budget."""
+        size = (1 - rows.age / (0.75 * steps)).clamp_min(0) * (self.size * (space.eps or 0))
+        x = rows.x + size * space.norm.random_point(randomness.derive(rows.key, rows.age), rows.x.shape[1])
+        return (space.project(x, rows.clean), None) if self.inside else (space.clip(x), size > 0)
 
 
 def goal_loss(search: Search) -> RowLoss:
@@ -45,13 +64,15 @@ def ascend(
     step_size: Callable[[Tensor], Tensor | float],
     *,
     momentum: float = 0.0,
+    noise: Noise | None = None,
     exact: bool = False,
 ) -> Ascents:
     """Takes steepest steps of `step_size(age)`."""
     space = search.space
 
     def step(r: Ascents) -> None:
-        value, gradient = search.gradient(r, r.x, lambda scores: loss(scores, r))
+        x, outside = (r.x, None) if noise is None else noise.added(space, r, steps)
+        value, gradient = search.gradient(r, x, lambda scores: loss(scores, r), outside)
         r.highest_loss = torch.maximum(r.highest_loss, value)
         if momentum:
             r.momentum = gradient = direction(gradient).lerp(r.momentum, momentum)
