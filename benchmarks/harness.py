@@ -87,6 +87,7 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
 
 def hardware(device: str) -> str:
     name = torch.cuda.get_device_name() if device.startswith("cuda") else platform.processor() or platform.machine()
+    name += f" with {torch.backends.cpu.get_cpu_capability()}" if device == "cpu" else ""
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
@@ -98,10 +99,18 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
+def timed_here(work: Callable[[], Any]) -> tuple[Any, float]:
+    """For work in this process. On one CPU thread it is the process's own time, which other programs hardly move."""
+    if torch.get_num_threads() > 1 or torch.cuda.is_available():
+        return timed(work)
+    start = time.process_time()
+    return work(), time.process_time() - start
+
+
 Clock = Callable[[Callable[[], Any]], tuple[Any, float]]
 
 
-def run_ours(attack: Any, case: Case, clock: Clock = timed) -> Run:
+def run_ours(attack: Any, case: Case, clock: Clock = timed_here) -> Run:
     """Set-up is included: each call prepares the model anew."""
     result, seconds = clock(lambda: attack(case.model, case.inputs, case.labels))
     return Run(result.distance, float(result.queries.float().mean()), seconds)
@@ -112,7 +121,7 @@ def run_peer(
     case: Case,
     norm: str,
     size: int = 10**6,
-    clock: Clock = timed,
+    clock: Clock = timed_here,
 ) -> Run:
     """The attack in batches of `size`, and the one pass over its examples without which there is no figure.
 

@@ -1,5 +1,6 @@
 """Models with known answers, and ways to run things."""
 
+import copy
 import csv
 import os
 import subprocess
@@ -92,6 +93,20 @@ def linear_problem(classes=10, samples=24, shape=(1, 8, 8), offset=0.0, seed=0):
         layer.bias.copy_(offset - 0.5 * layer.weight.sum(1))
     model = nn.Sequential(nn.Flatten(), layer)
     return model, inputs, model(inputs).argmax(1)
+
+
+def in_three_layers(model):
+    """The same linear function, deep enough for its middle to run in half precision."""
+    features = model[1].in_features
+    turn, back = nn.Linear(features, features, bias=False), nn.Linear(features, features, bias=False)
+    back.weight.data = nn.init.orthogonal_(turn.weight).detach().T.clone()
+    return nn.Sequential(nn.Flatten(), turn, back, copy.deepcopy(model[1]))
+
+
+def smooth_problem(samples=24):
+    """In float64 and on a smooth model, rounding cannot grow into a different path."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(36, 20), nn.Tanh(), nn.Linear(20, 5)).double()
+    return model, torch.rand(samples, 1, 6, 6, dtype=torch.float64)
 
 
 def exact_distances(model, inputs, labels, norm="l2"):

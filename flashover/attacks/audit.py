@@ -23,14 +23,14 @@ from flashover.attacks.searches.ascent import (
 from flashover.attacks.searches.multipliers import weigh_conditions
 from flashover.attacks.searches.sparse import search_sparsely
 from flashover.attacks.searches.squares import square_search
-from flashover.attacks.searches.verdicts import audit_by_verdicts
+from flashover.attacks.searches.verdicts import SHAPES, audit_by_verdicts, search_by_verdicts
 from flashover.engine.policies import RowLoss, Smallest
 from flashover.engine.ranking import lowest_of_each, rank_within
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
 from flashover.goals.classification import are_classes
 from flashover.goals.quorum import Quorum
-from flashover.threats import L0, L2, Norm
+from flashover.threats import L0, L1, L2, Norm
 
 
 class Ascent(NamedTuple):
@@ -73,17 +73,21 @@ class AuditSchedule:
     polish_below: float = 0.05
     polish: Ascent = Ascent(60, first_step=0.3, momentum=0.3)
     # The smallest examples that MinimumNorm finds are brought into the budget, if they are at most this far outside.
-    minimising_effort: Mapping[type[Norm], float] = field(default_factory=lambda: {L2: 1.0})
+    minimising_effort: Mapping[type[Norm], float] = field(default_factory=lambda: {L2: 1.0, L1: 1.0})
     shrink_from: float = 1.1
     shrunk: Ascent = Ascent(30, first_step=0.2, momentum=0.3)
-    # Square, in stages of ever smaller squares, goes on while it gains fast enough to close the gap: at its own pace,
-    # or at three times that once it has overtaken the gradients. A flat start may be a plateau, and gets two stages.
+    # Square, in stages of ever smaller squares, goes on while it gains fast enough to close the gap: at a pace that
+    # falls while it lags the gradients, or at three times its own once it has overtaken them. A flat start may be a
+    # plateau, and gets two stages.
     square_stages: tuple[tuple[int, float], ...] = (60, 0.3), (240, 0.1), (1000, 0.3 / 9), (3700, 0.3 / 27)
+    lagging_paces: tuple[float, ...] = (1, 0.5, 0.1, 0)
     overtaking_pace: float = 3
     flat_above: float = 0.9
     # Gradients can lead most of the way and then mislead, so near misses get small squares from their best point.
     square_polish: tuple[tuple[int, float], ...] = (100, 0.15), (300, 0.05)
     polishing_square: float = 0.02
+    # A black box's scores may be flat or may lie, but its verdicts cannot.
+    verdict_queries: int = 3000
 
 
 _SCHEDULE = AuditSchedule()
@@ -119,8 +123,12 @@ class Audit(BudgetAttack):
         near.x = search.best[near.slot]
         self._ascend(search, near, goal_margin(search), _SCHEDULE.polish, exact=True)
         self._from_outside(search)
+        if "gradient_free" in search.model.without:
+            return
         before = search.solved
         self._search_without_gradients(search, clean_gap)
+        if not search.model.trusted and type(search.space.norm.plain) in SHAPES:
+            search_by_verdicts(search, search.rows(stream=4), _SCHEDULE.verdict_queries)
         if (search.solved & ~before).any():
             search.note("Gradient-free search broke samples that gradients could not; those are counted as broken.")
 
@@ -205,9 +213,8 @@ class Audit(BudgetAttack):
             overtaken = gap <= by_gradients[ended.slot]
             flat = overtaken & (gap > _SCHEDULE.flat_above * clean_gap[ended.slot]) & (stage < 2)
             before = before.index_put((ended.slot,), gap)
-            rows = ended = search.unsolved(
-                ended[flat | (gap < torch.where(overtaken, _SCHEDULE.overtaking_pace, 1) * gain)]
-            )
+            pace = torch.where(overtaken, _SCHEDULE.overtaking_pace, _SCHEDULE.lagging_paces[stage])
+            rows = ended = search.unsolved(ended[flat | (gap < pace * gain)])
             pattern = ended.pattern
         for steps, share in _SCHEDULE.square_polish:
             rows = search.rows(~search.solved & (_gap(search) < share * clean_gap), stream=steps)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, ClassVar, Literal
 
@@ -24,7 +24,6 @@ from flashover.goals import Classification, Goal
 from flashover.goals.classification import are_classes
 from flashover.metrics import Evidence
 from flashover.models.fixed_inputs import Fixed
-from flashover.models.isolation import isolated
 from flashover.models.prepared import PreparedModel
 from flashover.networks.outputs import Model
 from flashover.settings import Settings
@@ -63,6 +62,8 @@ class Attack(Settings, ABC):
 
     takes_classes: ClassVar[bool] = False
     """Whether it can attack a model that only names classes."""
+    uses_gradients: ClassVar[bool] = True
+    """Whether the model's gradient has to be tested, and replaced if it misleads."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bounds", tuple(frozen(bound, "A bound") for bound in self.bounds))
@@ -158,7 +159,8 @@ class Attack(Settings, ABC):
             search.best.copy_(adversarial.detach().to(search.best).reshape(len(inputs), -1)[search.samples.position])
             search.submitted = search.everyone
 
-        return self._trial(offer)(model, inputs, labels, targets, None, partial(self._free, inputs, mask))
+        trial = replace(self._trial(offer), uses_gradients=False)
+        return trial(model, inputs, labels, targets, None, partial(self._free, inputs, mask))
 
     def _free(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
         """Which values of each sample may change, flat; or None if all may."""
@@ -190,7 +192,15 @@ class Attack(Settings, ABC):
         rescue_blind(search)
 
     def _trial(self, algorithm: Callable[[Search], None]) -> Trial:
-        return Trial(algorithm, self.space, self.untargeted_goal, self.evidence, self.extra_margin, self.seed)
+        return Trial(
+            algorithm,
+            self.space,
+            self.untargeted_goal,
+            self.evidence,
+            self.extra_margin,
+            self.seed,
+            self.uses_gradients,
+        )
 
 
 @dataclass(frozen=True)
@@ -252,15 +262,16 @@ class BudgetAttack(Attack):
         """
         prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
         seed, goal = self.seed if seed is None else seed, self.untargeted_goal
-        with isolated(prepared.model, inputs.device, seed) as generators:
+        with prepared.isolated(inputs.device, seed) as generators:
             inputs, samples = inputs.detach().contiguous(), Samples()
-            subject = prepared.subject_for(inputs, generators, goal)
+            subject = prepared.approaches(inputs, free := self._free(inputs, mask), generators, goal)[0]
             samples.clean, samples.anchor = inputs.view(len(inputs), -1), labels.clone().view(len(inputs), -1)
             samples.key = randomness.sample_keys(seed, torch.arange(len(inputs), device=inputs.device))
             samples.needed, samples.scale = samples.full(0), samples.full(10)
             if loss is not None or self.ranks_classes:
-                samples.clean_logits = subject.scores(inputs, subject.networks.coarse)
-            if (free := self._free(inputs, mask)) is not None:
+                scores = subject.scores(inputs, subject.networks.coarse)
+                samples.clean_logits = scores.chunk(2, 1)[0] if subject.has_two_scores else scores
+            if free is not None:
                 samples.free = free
             policy = HighestLoss(samples, self.space.like(inputs, free), loss)
             self.search(Search(subject, samples, inputs.shape[1:], goal, policy))

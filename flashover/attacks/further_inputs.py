@@ -19,7 +19,7 @@ def with_fixed_inputs(
 ) -> AttackResult:
     """`rows` are the call's other arguments that have a row for each sample, or are None."""
     given = model if isinstance(model, PreparedModel) else PreparedModel(model)
-    prepared = PreparedModel(held := FixedInputs(given.model), given.fast)
+    prepared = PreparedModel(held := FixedInputs(given.model), given.fast, given.surrogate, given.without)
     values, results = values_of_each(fixed, len(inputs)), []
     rows["indices"] = torch.arange(len(inputs)) if rows["indices"] is None else rows["indices"]
     columns = {name: torch.as_tensor(column) for name, column in rows.items() if column is not None}
@@ -32,6 +32,8 @@ def with_fixed_inputs(
     order = torch.tensor([place for group in groups for place in group]).argsort().tolist()
     tensors = [name for name, value in vars(results[0]).items() if isinstance(value, Tensor)]
     joined: dict[str, Any] = {name: torch.cat([getattr(each, name) for each in results])[order] for name in tensors}
+    remedies = [remedy for each in results for remedy in each.remedies]
+    joined["remedies"] = tuple(remedies[place] for place in order)
     doubts = tuple(dict.fromkeys(doubt for each in results for doubt in each.evidence.doubts))
     notes = tuple(dict.fromkeys(note for each in results for note in each.notes))
     return replace(results[0], **joined, evidence=replace(results[0].evidence, doubts=doubts), notes=notes)

@@ -43,6 +43,7 @@ class GeneratorAttack(Attack):
     eps: float | None = None
     trust: tuple[str, ...] = ()
 
+    uses_gradients = False
     positive = ("eps",)
 
     def __post_init__(self) -> None:

@@ -37,7 +37,7 @@ class LabelOnly(MinimisingAttack):
     surrogate: str | nn.Module | None = None
     max_queries: int = field(default=2000, kw_only=True)
 
-    takes_classes = True
+    takes_classes, uses_gradients = True, False
 
     def __post_init__(self) -> None:
         super().__post_init__()

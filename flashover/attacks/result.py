@@ -1,6 +1,8 @@
 """What an attack returns."""
 
 import statistics
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -28,6 +30,7 @@ class AttackResult:
         broken: Whether it is wrong on the example, which a targeted success at the label itself is not.
         evidence: What was searched, and so which budgets the result speaks for.
         notes: One line for each fault that was found, with its remedy.
+        remedies: For each sample, the remedy that its example was found by, if any.
     """
 
     adversarial: Tensor = field(repr=False)
@@ -41,6 +44,7 @@ class AttackResult:
     broken: Tensor
     evidence: Evidence
     notes: tuple[str, ...] = ()
+    remedies: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def clean_accuracy(self) -> Proportion:
@@ -67,4 +71,8 @@ class AttackResult:
             median = statistics.median(self.distance.tolist())
             outcome = f"success {self.success_rate.value:.1%}, median distance {median:.4g}{self.robust_accuracy.mark}"
         figures = f"clean accuracy {self.clean_accuracy}, {outcome}"
-        return "\n".join(dict.fromkeys([figures, *self.evidence.doubts, *self.notes]))
+        return "\n".join(dict.fromkeys([figures, *self.evidence.doubts, *self.notes, *remedy_counts(self.remedies)]))
+
+
+def remedy_counts(remedies: Iterable[str]) -> list[str]:
+    return [f"Samples broken by {remedy}: {count}." for remedy, count in Counter(filter(None, remedies)).items()]

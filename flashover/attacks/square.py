@@ -19,6 +19,7 @@ class Square(BudgetAttack):
     queries: int = 5000
     first_share: float = 0.8
 
+    uses_gradients = False
     positive = ("queries", "first_share")
 
     def search(self, search: Search) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from flashover import randomness
 from flashover.engine.loop import iterate
 from flashover.engine.policies import Policy
+from flashover.engine.referee import SAFETY
 from flashover.engine.rows import Samples, Trajectories, choose
 from flashover.engine.sampling import measure
 from flashover.errors import InputError
@@ -20,6 +21,8 @@ from flashover.threats import Space
 from flashover.threats.vectors import TINY, largest, length
 
 R = TypeVar("R", bound=Trajectories)
+# In shares of the scores' scale, and of the margin itself: the aim rises quickly past a plateau, and creeps back.
+_AIM_RISE, _AIM_FALL = (0.005, 0.3), 0.001
 log = logging.getLogger(__name__)
 
 
@@ -113,7 +116,7 @@ class Search:
         with torch.no_grad():
             scores = self._network(x.view(-1, *self.shape).clone())
         self._observe(rows, x, scores)
-        return scores
+        return self.steering_part(scores)
 
     def gradient(
         self, rows: Trajectories, x: Tensor, loss: Callable[[Tensor], Tensor], outside: Tensor | None = None
@@ -124,7 +127,7 @@ class Search:
         """
         x = self._admitted(rows, x).detach().requires_grad_()
         scores = self._network(x.view(-1, *self.shape).clone())
-        value = self.policy.loss(loss, scores, rows)
+        value = self.policy.loss(loss, self.steering_part(scores), rows)
         if not value.requires_grad:
             gradient = torch.zeros_like(x)
         elif x.is_cpu and self.model.diagnosis.precision < 1e-4:
@@ -180,6 +183,9 @@ class Search:
         slot = rows.slot[open_rows]
         self.best[slot] = rows.confined(self.space.snap(rows.confined(x), rows.clean))[open_rows]
         self.submitted[slot] = True
+
+    def steering_part(self, scores: Tensor) -> Tensor:
+        return scores.chunk(2, 1)[0] if self.model.has_two_scores else scores
 
     def note(self, line: str) -> None:
         if line not in self.notes:
@@ -240,10 +246,21 @@ class Search:
         return rows.confined(self._snapping.snap(rows.confined(x), rows.clean))
 
     def _observe(self, rows: Trajectories, x: Tensor, scores: Tensor, outside: Tensor | None = None) -> None:
-        rows.calls, rows.margin = rows.calls + getattr(self._network, "draws", 1), self.goal.margin(scores, rows.anchor)
+        rows.calls = rows.calls + getattr(self._network, "draws", 1)
+        rows.margin = self.goal.margin(self.steering_part(scores), rows.anchor)
+        if self.model.has_two_scores and self.policy.is_judged:
+            self._move_the_aim(
+                rows, self.goal.margin(scores.chunk(2, 1)[1], rows.anchor) > SAFETY * rows.verdict_margin
+            )
         cost = self.policy.cost_of(rows, x, rows.margin)
         cost = cost if outside is None else cost.masked_fill(outside, torch.inf)
         rows.best, rows.cost = choose(cost < rows.cost, x, rows.best), torch.minimum(cost, rows.cost)
+
+    def _move_the_aim(self, rows: Trajectories, fooled: Tensor) -> None:
+        """Learns which margin of a surrogate fools the whole model. It is passed just when the whole is `fooled`."""
+        further = rows.margin + _AIM_RISE[0] * rows.scale + _AIM_RISE[1] * rows.margin.abs()
+        missed = torch.where(rows.margin < rows.needed, rows.needed, further)
+        rows.needed = torch.where(fooled, rows.needed.minimum(rows.margin) - _AIM_FALL * rows.scale, missed)
 
     def _confirmed_cost(self, rows: Trajectories) -> Tensor:
         exact, random = self.model.networks.exact, self.model.diagnosis.random

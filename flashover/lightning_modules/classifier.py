@@ -23,7 +23,7 @@ class ClassifierModule(FlashoverModule):
     def __init__(self, network: nn.Module, mixed_precision: bool) -> None:
         super().__init__(mixed_precision)
         self.network = network
-        self._logits = LogitReader()
+        self._logits = LogitReader(strict=False)
         self._classes: int | None = None
         self._evaluators: list[Evaluator] = []
 

@@ -61,6 +61,10 @@ class Generators:
             source.seed(self._seed + len(self._sources))
             self._sources.append(source)
 
+    def reseed(self) -> None:
+        for number, source in enumerate(self._sources):
+            source.seed(self._seed + number)
+
     def states(self) -> list[Any]:
         return [_comparable(source.get_state()) for source in self._sources]
 

@@ -37,9 +37,14 @@ class OutputForm:
 
 
 class LogitReader:
-    """Gives a classifier's logits, for two classes or more. It learns the form of the output in its first call."""
+    """Gives a classifier's logits, for two classes or more. It learns the form of the output in its first call.
 
-    def __init__(self) -> None:
+    Args:
+        strict: Refuses independent sigmoids, which are no classifier's scores. Otherwise they pass as they are.
+    """
+
+    def __init__(self, strict: bool = True) -> None:
+        self.strict = strict
         self.form: OutputForm | None = None
 
     def __call__(self, model: Model, inputs: Tensor) -> Tensor:
@@ -50,7 +55,7 @@ class LogitReader:
             output = model(inputs)
         found = _candidates(output, len(inputs))
         if isinstance(seen, Lineage):
-            self.form = _form(found, seen, len(inputs))
+            self.form = _form(found, seen, len(inputs), self.strict)
         scores = self._scores(found, inputs)
         if self.form is not None and self.form.probabilities:
             # Unlike a logarithm, what went into the squash still has a gradient where a probability has underflowed.
@@ -105,20 +110,25 @@ def _as_rows(scores: Any, samples: int) -> Tensor:
     if scores.ndim != 2 or len(scores) != samples:
         raise InputError(
             f"The model returned shape {tuple(scores.shape)} for {samples} samples, and not a classifier's (samples, "
-            "classes). For other outputs, such as a map of pixels, give the attack a `goal` that reads them."
+            "classes). Give the attack a `goal` that reads it, such as `Segmentation()` for a map of pixels."
         )
     if not scores.is_floating_point():
         raise InputError(f"The model returned {scores.dtype} values, not logits.")
     return scores
 
 
-def _form(found: dict[int | str, Any], seen: Lineage, samples: int) -> OutputForm:
+def _form(found: dict[int | str, Any], seen: Lineage, samples: int, strict: bool) -> OutputForm:
     key = _last_computed(found, seen)
     scores = _as_rows(found[key], samples)
     if scores.shape[1] == 1:
         probabilities = not seen.ends_in_layer and bool(((scores >= 0) & (scores <= 1)).all())
     else:
         probabilities = are_probabilities(scores)
+        require(
+            probabilities or not strict or seen.source(scores) is None,
+            "The model returns independent sigmoids. If each is a label of its own, give the attack "
+            "`goal=MultiLabel()`. If only the largest counts, attack the logits that go into the sigmoid.",
+        )
     return OutputForm(key, probabilities, torch.finfo(scores.dtype).eps)
 
 

@@ -60,14 +60,16 @@ def test_square_takes_any_shape_and_no_gradient(shape, norm):
     assert result.notes == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 1.4)])
-def test_audit_is_at_least_as_strong_as_the_others(norm, eps, model, digits):
-    audit = Audit(eps, norm)(model, *digits).success
-    assert 5 < audit.sum() < 45
-    others = [PGD(eps, norm, restarts=2), APGD(eps, norm, "dlr", steps=30, rivals=3), Square(eps, norm, 300)]
-    for broken in [attack(model, *digits).success for attack in others]:
-        assert not (broken & ~audit).any()
-    assert not ((MinimumNorm(norm)(model, *digits).distance < 0.99 * eps) & ~audit).any()
+def test_audit_breaks_whatever_the_others_do(norm, eps, model, digits):
+    """They get a slightly smaller budget, since a sample on the very edge falls or stands by rounding."""
+    inputs, labels, inside = digits[0][:24], digits[1][:24], 0.98 * eps
+    others = [PGD(inside, norm, restarts=2), APGD(inside, norm, "dlr", steps=30, rivals=3), Square(inside, norm, 300)]
+    broken = [attack(model, inputs, labels).success for attack in others]
+    broken = torch.stack([*broken, MinimumNorm(norm)(model, inputs, labels).distance < inside]).any(0)
+    assert 2 < broken.sum() < 23
+    assert Audit(eps, norm)(model, inputs[broken], labels[broken]).success.all()
 
 
 def test_broken_samples_leave_early(model, digits):

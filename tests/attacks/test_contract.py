@@ -1,6 +1,5 @@
 """What holds for every attack."""
 
-import copy
 from dataclasses import replace
 
 import pytest
@@ -20,7 +19,7 @@ from flashover.attacks import (
 )
 from flashover.errors import InputError
 from flashover.networks import ResNet8
-from tests.support import Around, linear_problem
+from tests.support import Around, linear_problem, smooth_problem
 
 ATTACKS = [
     FGSM(0.12),
@@ -66,9 +65,7 @@ def test_every_row_of_a_result_is_true(attack, levels, model, digits):
 
 @every_attack
 def test_a_sample_does_not_depend_on_its_batch(attack):
-    # In float64 and on a smooth model, rounding cannot grow into a different path.
-    model = nn.Sequential(nn.Flatten(), nn.Linear(36, 20), nn.Tanh(), nn.Linear(20, 5)).double()
-    inputs = torch.rand(10, 1, 6, 6, dtype=torch.float64)
+    model, inputs = smooth_problem(10)
     whole, part = attack(model, inputs), attack(model, inputs[[7, 2]], indices=torch.tensor([7, 2]))
     assert torch.allclose(whole.adversarial[[7, 2]], part.adversarial, atol=1e-5)
     assert torch.equal(whole.queries[[7, 2]], part.queries)
@@ -144,17 +141,19 @@ def test_queries_are_the_calls_that_the_model_saw():
     seen = []
     result = PGD(1e-6, steps=30)(lambda x: (seen.append(len(x)), model(x))[1], inputs, labels)
     assert result.queries.tolist() == [32] * 4
-    assert 0 < sum(seen) - 4 * 32 <= 20  # the first look at the model
+    assert 0 < sum(seen) - 4 * 32 <= 20  # the diagnosis
 
 
-def test_running_out_of_memory_splits_the_batch(model, digits):
+def test_running_out_of_memory_splits_the_batch():
+    model, inputs = smooth_problem()
+
     def small_device(x):
         if len(x) > 10:
             raise torch.OutOfMemoryError
         return x
 
-    expected = PGD(0.1)(copy.deepcopy(model), *digits)
-    assert torch.equal(PGD(0.1)(Around(model, small_device), *digits).success, expected.success)
+    expected = PGD(0.05)(model, inputs)
+    assert torch.allclose(PGD(0.05)(Around(model, small_device), inputs).adversarial, expected.adversarial)
 
 
 def test_the_referee_overrules_an_outside_attack(model, digits):

@@ -23,20 +23,16 @@ from flashover.attacks import (
 )
 from flashover.attacks.speech import decoding
 from flashover.attacks.speech.prepared import PreparedRecogniser
-from tests.support import Around, exact_distances, linear_problem, needs_cuda
+from tests.support import Around, exact_distances, in_three_layers, linear_problem, needs_cuda
 from tests.tiny_speech import clip, recogniser
 
 slow = pytest.mark.slow
 
 
 def deep_linear(samples=6, classes=3):
-    """A linear model in three layers, so that the middle one runs in float16. Also gives it as one, on the host."""
+    """The model, inputs and labels on the card, and the model as one layer on the host."""
     model, inputs, labels = linear_problem(classes, samples, shape=(1, 4, 4))
-    turn, back = nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False)
-    back.weight.data = nn.init.orthogonal_(turn.weight).detach().T.clone()
-    last = nn.Linear(16, classes)
-    last.load_state_dict(model[1].state_dict())
-    return nn.Sequential(nn.Flatten(), turn, back, last).cuda(), inputs.cuda(), labels.cuda(), model
+    return in_three_layers(model).cuda(), inputs.cuda(), labels.cuda(), model
 
 
 def tuned(model, inputs):

@@ -8,7 +8,7 @@ from flashover.attacks import APGD, PGD, Audit, CarliniWagnerL2, MinimumNorm, Pr
 from flashover.models import tuning
 from flashover.models.isolation import isolated
 from flashover.networks import ResNet8
-from tests.support import Around, exact_distances, linear_problem
+from tests.support import Around, exact_distances, in_three_layers, linear_problem, smooth_problem
 
 
 def with_statistics(network, shape):
@@ -60,15 +60,14 @@ def test_a_copy_that_disagrees_only_later_is_overruled(model, digits):
     assert torch.equal(PGD(0.3)(found, *digits).success, PGD(0.3)(model, *digits).success)
 
 
-def test_reduced_precision_finds_the_same_distances(model, digits, monkeypatch):
-    plain = MinimumNorm()(PreparedModel(model, fast=False), *digits)
+@pytest.mark.parametrize("attack", [MinimumNorm(), CarliniWagnerL2(3, 100, 0.1, rate=0.003, finish=False)])
+def test_bfloat16_finds_the_closed_form(attack, monkeypatch):
+    model, inputs, labels = linear_problem(classes=2, samples=8)
     monkeypatch.setattr(tuning, "reduced_precision", lambda *_: torch.bfloat16)
-    found = prepared(model, digits[0])
+    found = prepared(in_three_layers(model), inputs)
     assert found.coarse is not found.exact
-    assert MinimumNorm()(found, *digits).distance.mean() == pytest.approx(float(plain.distance.mean()), rel=0.01)
-    assert CarliniWagnerL2(2, 50, 1.0, finish=False)(found, *digits).success.sum() >= (
-        CarliniWagnerL2(2, 50, 1.0, finish=False)(PreparedModel(model, fast=False), *digits).success.sum() - 1
-    )
+    exact, rtol = exact_distances(model, inputs, labels), 0.02 if isinstance(attack, MinimumNorm) else 0.2
+    assert torch.allclose(attack(found, inputs, labels).distance, exact, rtol=rtol, atol=rtol / 10)
 
 
 @pytest.mark.parametrize("make", [PGD, APGD, Audit])
@@ -95,13 +94,14 @@ def test_reduced_precision_does_not_blur_a_tiny_distance():
     assert torch.allclose(MinimumNorm()(found, inputs, labels).distance, exact, rtol=0.01)
 
 
-def test_groups_change_no_outcome(model, digits, monkeypatch):
-    whole = PGD(0.1)(model, *digits)
-    monkeypatch.setattr("flashover.attacks.trial.group_size", lambda *_: 7)
-    grouped = PGD(0.1)(model, *digits)
-    assert torch.equal(grouped.success, whole.success)
+def test_groups_change_no_outcome(monkeypatch):
+    model, inputs = smooth_problem()
+    whole = PGD(0.05)(model, inputs)
+    monkeypatch.setattr("flashover.attacks.hearing.group_size", lambda *_: 7)
+    grouped = PGD(0.05)(model, inputs)
+    assert 0 < whole.success.sum() < len(inputs)
     assert torch.equal(grouped.queries, whole.queries)
-    assert torch.allclose(grouped.distance, whole.distance)
+    assert torch.allclose(grouped.adversarial, whole.adversarial)
 
 
 def test_a_failed_compilation_keeps_the_eager_copy(model, digits, monkeypatch):

@@ -42,9 +42,7 @@ def test_the_rounding_of_large_inputs_loses_no_example():
     model, inputs, labels = linear_problem(classes=2)
     model, inputs, bounds = Around(model, lambda x: x - 1000), inputs + 1000, (1000, 1001)
     made = FGSM(0.1, bounds=bounds)(model, inputs, labels).adversarial
-    result = MinimumNorm("linf", minimises=True, bounds=bounds).judge(
-        model, inputs, inputs + 0.1004 * (made - inputs).sign(), labels
-    )
+    result = MinimumNorm("linf", bounds=bounds).judge(model, inputs, inputs + 0.1004 * (made - inputs).sign(), labels)
     assert result.success.all()
     assert (result.distance > 0.1004 * (1 + 1e-5)).all()  # as float32 has it
     assert (result.accuracy_at(0.1004).count, result.accuracy_at(0.1).count) == (0, 24)

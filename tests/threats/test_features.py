@@ -70,7 +70,7 @@ def test_masked_values_stay_bit_for_bit_in_every_query(attack):
     result = attack(lambda x: seen.append(x.detach()) or model(x), inputs, labels, mask=free)
     assert result.success.any()
     assert torch.equal(result.adversarial[~free], inputs[~free])
-    assert (torch.cat(seen[-3:])[:, :, 0] == inputs[0, 0, 0, 0]).all()
+    assert (torch.cat(seen)[:, :, 0] == inputs[0, 0, 0, 0]).all()
 
 
 @pytest.mark.parametrize(("norm", "dual"), [("l2", 2), ("linf", 1)])

@@ -11,7 +11,7 @@ _STEPS = 2500
 
 
 def search_without_gradients(search: Search, which: Tensor, reason: str) -> None:
-    if which.any():
+    if which.any() and "gradient_free" not in search.model.without:
         search.note(f"{reason}, so those also had a gradient-free search.")
         random_search = redraw_search if isinstance(search.space.norm, Counting) else square_search
         random_search(search, search.rows(which, stream=-1), _STEPS)

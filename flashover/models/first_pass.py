@@ -1,0 +1,100 @@
+"""Calling a model for the first time, and watching what it does."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from flashover.errors import InputError
+from flashover.models import checks
+from flashover.models.anatomy import Anatomy, dissecting, is_plain_module
+from flashover.models.remedies import Calling
+from flashover.models.unmasking import is_clamp
+from flashover.networks.lineage import LAYERS, Watch
+from flashover.networks.outputs import Model, Reader
+
+# Before the first layer or after the last, these cannot hide anything.
+_HARMLESS = frozenset(
+    """add sub rsub mul div truediv rdiv neg mean sum view reshape flatten unflatten squeeze unsqueeze permute transpose
+    contiguous clone to float double cat stack chunk split getitem get size dim len numel dropout batch_norm layer_norm
+    log_softmax interpolate pad flip roll expand expand_as repeat unfold clamp clip set_grad_enabled""".split()  # noqa: SIM905
+)
+
+
+class FirstPass(NamedTuple):
+    """`Diagnosis` describes the fields."""
+
+    anatomy: Anatomy
+    calling: Calling
+    clamps: bool
+    bends: bool
+    arithmetic: float
+    scores: Tensor
+
+
+class _Edges(Watch):
+    """Notes what a model does before its first layer and after its last."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.before: set[str] | None = None
+        self.since: set[str] = set()
+        self.arithmetic = 0.0
+
+    def call(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if name in LAYERS and result.is_floating_point():
+            self.arithmetic = max(self.arithmetic, torch.finfo(result.dtype).eps)
+            self.before, self.since = self.since if self.before is None else self.before, set()
+        else:
+            self.since.add(name.strip("_"))
+        return result
+
+
+def first_pass(model: Model, reader: Reader, probe: Tensor) -> FirstPass:
+    """Watches one pass, in the first way of calling that the model accepts."""
+    dissected = model if is_plain_module(model) else nn.Identity()
+
+    def watch(calling: Calling) -> FirstPass:
+        def watched(inputs: Tensor) -> Any:
+            with edges:
+                return calling(model, inputs)
+
+        with dissecting(dissected, len(probe)) as anatomy:
+            edges, inputs = _Edges(), probe.clone().requires_grad_().clone()
+            scores = reader(watched, inputs)
+        before = edges.since if edges.before is None else edges.before
+        bends = edges.before is not None and not (before | edges.since) <= _HARMLESS
+        return FirstPass(anatomy, calling, any(map(is_clamp, before)), bends, edges.arithmetic, scores.detach())
+
+    *earlier, last = _callings(model, probe)
+    for calling in earlier:
+        try:
+            return watch(calling)
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, AssertionError, ValueError, TypeError):
+            continue
+    with checks.fitting(probe):
+        return watch(last)
+
+
+def _callings(model: Model, probe: Tensor) -> Iterator[Calling]:
+    keyword = _input_keyword(model)
+    weights = (p for p in model.parameters() if p.is_floating_point()) if isinstance(model, nn.Module) else iter(())
+    dtype = next(weights, probe).dtype
+    # A model that leaves PyTorch, through NumPy for instance, refuses an input that asks for a gradient.
+    for detached in (False, True):
+        for cast in dict.fromkeys((None, None if dtype == probe.dtype else dtype)):
+            yield Calling(keyword, cast, detached)
+
+
+def _input_keyword(model: Model) -> str | None:
+    """The name of the first parameter, if that cannot be given by position."""
+    with suppress(TypeError, ValueError, StopIteration):  # built-in and scripted functions have no signature
+        first = next(iter(inspect.signature(getattr(model, "forward", model)).parameters.values()))
+        return first.name if first.kind == first.KEYWORD_ONLY else None
+    return None
