@@ -11,6 +11,7 @@ def main() -> None:
             harness.header("model (n)", "library", "fooled", "median L2", "calls", "seconds", "time / ours")
         case = whole.correct_only()
         runs = {"Flashover": harness.run_ours(CarliniWagnerL2(), case)}
+        runs["Flashover, no walk"] = harness.run_ours(CarliniWagnerL2(finish=False), case)
         runs |= {name: harness.run_peer(peer, case, "l2") for name, peer in peers.carlini_wagner(5, 500).items()}
         for name, run in runs.items():
             figures = f"{run.fooled:.0%}", float(run.distances.median()), round(run.calls), f"{run.seconds:.1f}"

@@ -29,6 +29,8 @@ from flashover.reports.findings import Findings
 from flashover.reports.gallery import show
 from flashover.reports.progress import Progress
 
+_LARGE_MODEL = 5_000_000  # weights
+
 
 def audit(
     model: Model | str | Path,
@@ -36,7 +38,7 @@ def audit(
     eps: Any = None,
     norm: Any = "linf",
     *,
-    curve: bool = True,
+    curve_samples: int | None = None,
     attacks: Sequence[Attack] = (),
     max_samples: int | None = 1000,
     mean: Sequence[float] | None = None,
@@ -60,7 +62,8 @@ def audit(
         data: A dataloader, Dataset, DataModule or `(inputs, labels)`; or a data set's name, a folder or a file.
         eps: The budget. Without one there is only the curve.
         norm: How a perturbation is measured.
-        curve: False leaves out `MinimumNorm`, which takes most of the time on a fragile model.
+        curve_samples: How many samples give the curve, each for hundreds of passes; 0 for none. By default all if
+            there is no `eps`, and otherwise the first 200, or 8 for a large model on a CPU.
         attacks: Further attacks to run, such as `AutoAttack`.
         max_samples: Attacks only the first samples; None for all.
         mean: For a model that takes normalised images, what is subtracted from each channel. Your own batches are
@@ -79,9 +82,11 @@ def audit(
         **settings: For both attacks, such as `bounds`, `goal`, `levels`, `seed`.
     """
     chosen: list[Attack] = [*([] if eps is None else [Audit(eps, norm, **settings)]), *attacks]
-    chosen += [MinimumNorm(norm=norm, **settings)] if curve else []
+    curve = None if curve_samples == 0 else MinimumNorm(norm=norm, **settings)
+    chosen += [] if curve is None else [curve]
     require(chosen, "With no curve, give `eps`.")
     require(max_samples is None or max_samples > 0, "max_samples must be above zero.")
+    require(curve_samples is None or curve_samples >= 0, "curve_samples must be zero or more.")
     require((mean is None) == (std is None), "Give both mean and std, or neither.")
     require(out is not None or not save_examples, "Give `out`, the folder in which to save the examples.")
     data = open_data(data) if isinstance(data, str | Path) else data
@@ -96,7 +101,9 @@ def audit(
     batches, wanted = batches_of(data, network), None if out is None else local_path(out)
 
     options: dict[str, Any] = {"mean": mean, "std": std, "keys": BatchKeys(input_key, label_key, fixed_keys)}
-    shared: dict[str, Any] = {"max_samples": max_samples, "root": wanted and wanted.parent}
+    shared: dict[str, Any] = {"root": wanted and wanted.parent, "stop_at_chance": not allow_chance_accuracy}
+    if curve_samples is None and eps is not None:
+        curve_samples = _affordable_curve(network, device)
     bar, evaluators, uses = Progress(progress), [], Counter[str]()
     for attack in chosen:
         uses[own := snake_case(type(attack).__name__)] += 1
@@ -105,7 +112,8 @@ def audit(
         attacker = TensorAttacker(
             attack, network, device, save_examples=save_examples, on_passes=track.count, **options
         )
-        track.evaluators = [Evaluator(attacker, batches, own, stop_at_chance=not allow_chance_accuracy, **shared)]
+        most = min(filter(None, (max_samples, attack is curve and curve_samples)), default=None)
+        track.evaluators = [Evaluator(attacker, batches, own, max_samples=most, **shared)]
         evaluators += track.evaluators
     try:
         feed(evaluators, _through_hooks(batches, data, model))
@@ -116,6 +124,11 @@ def audit(
 
 def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _affordable_curve(model: Model, device: torch.device) -> int:
+    weights = sum(p.numel() for p in model.parameters()) if isinstance(model, nn.Module) else 0
+    return 8 if device.type == "cpu" and weights > _LARGE_MODEL else 200
 
 
 def _placed(model: Model, device: str | torch.device | None) -> torch.device:

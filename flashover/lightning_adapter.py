@@ -2,13 +2,14 @@
 
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -78,6 +79,40 @@ def leave_inference_mode(trainer: Trainer) -> None:
     trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
 
 
+def require_full_precision_inputs(trainer: Trainer) -> None:
+    require(
+        trainer.precision not in ("16-true", "bf16-true"),
+        f"Precision {trainer.precision} rounds the inputs by more than a perturbation. Use 32-true or a mixed one.",
+    )
+
+
+def swap_training_batches(trainer: Trainer, swap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Has `training_step` given `swap(batch)`, until the function that this returns is called.
+
+    No callback's hook can replace a batch. Here `swap` runs outside DDP's forward pass and outside autocast.
+    """
+    strategy = trainer.strategy
+    step = strategy.training_step
+
+    def swapping(batch: Any, *others: Any, **named: Any) -> Any:
+        return step(swap(batch), *others, **named)
+
+    def stop() -> None:
+        vars(strategy).pop("training_step", None)
+
+    vars(strategy)["training_step"] = swapping
+    return stop
+
+
+def warmed_up(trainer: Trainer, share: float) -> float:
+    """How much of a warm-up over that share of the run is done with this step; 1 or more once it is over."""
+    if not share:
+        return 1.0
+    steps = trainer.estimated_stepping_batches
+    require(0 < steps < float("inf"), "A warm-up needs a run of known length. Set the Trainer's `max_steps`.")
+    return (logging_step(trainer) + 1) / (share * steps)
+
+
 def batches_done(trainer: Trainer) -> int:
     """Of this training epoch: none at its start, and some after a resume within it."""
     return trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -143,6 +178,14 @@ def require_chosen_weights(trainer: Trainer) -> None:
         f"Lightning has loaded {trainer.ckpt_path}, which an earlier SLURM job left, over the model's weights. Move "
         "it, or use another `default_root_dir`. To evaluate that very file, set `trainer.ckpt_path` to it.",
     )
+
+
+class AtomicModelCheckpoint(ModelCheckpoint):
+    """Saves by `save_checkpoint`, whatever the Trainer's plugins."""
+
+    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        save_checkpoint(trainer, Path(filepath))
+        self._last_global_step_saved = trainer.global_step
 
 
 class PlainCLI(LightningCLI):

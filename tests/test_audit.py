@@ -64,12 +64,12 @@ def test_models_and_data_come_in_any_usual_form(form, problem):
             {"mean": [0.5], "std": [0.25]},
         ),
     }[form]
-    assert flashover.audit(*arguments, eps, curve=False, **options).robust_accuracy.count == 8
+    assert flashover.audit(*arguments, eps, curve_samples=0, **options).robust_accuracy.count == 8
 
 
 def test_flashovers_own_data_are_normalised_for_the_model(model):
     theirs = Around(model, lambda x: x / 4 + 0.5)
-    found = flashover.audit(theirs, MNISTSample(), 0.9, curve=False, max_samples=20, mean=[0.5], std=[0.25])
+    found = flashover.audit(theirs, MNISTSample(), 0.9, curve_samples=0, max_samples=20, mean=[0.5], std=[0.25])
     assert found.clean_accuracy.count >= 18
 
 
@@ -132,8 +132,13 @@ def test_a_mistake_is_named(arguments, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+def test_the_curve_may_rest_on_fewer_samples_than_the_figure(problem):
+    found = flashover.audit(problem[0], problem[1:3], problem[4], curve_samples=2)
+    assert (found.robust_accuracy.count, found.robust_accuracy.total, len(found.distances)) == (8, 12, 2)
+
+
 def test_no_figure_is_given_for_a_budget_that_was_not_searched(problem):
-    found = flashover.audit(problem[0], problem[1:3], 0.5, curve=False)
+    found = flashover.audit(problem[0], problem[1:3], 0.5, curve_samples=0)
     with pytest.raises(InputError, match="No attack searched"):
         found.accuracy_at(0.01)
 
@@ -143,7 +148,7 @@ def test_progress_moves_within_a_group_and_a_log_gets_no_control_codes(terminal,
     for name in ("BETWEEN_REDRAWS", "BEFORE_A_LINE", "BETWEEN_LINES"):
         monkeypatch.setattr(progress, f"_SECONDS_{name}", 0)
     monkeypatch.setattr(sys, "stderr", type("Stream", (io.StringIO,), {"isatty": lambda _: terminal})())
-    flashover.audit(problem[0], problem[1:3], attacks=[PGD(1e-6, steps=20)], curve=False)
+    flashover.audit(problem[0], problem[1:3], attacks=[PGD(1e-6, steps=20)], curve_samples=0)
     shown = sys.stderr.getvalue()
     assert [int(share) for share in re.findall(r"(\d+)%.* left", shown.replace("\r", "\n"))][:3] == [25, 50, 75]
     assert ("\r" in shown) == terminal

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flashover.attacks.base import BudgetAttack
-from flashover.attacks.searches.ascent import goal_loss, rival_margin, start_at_random
+from flashover.attacks.searches.ascent import goal_loss, goal_margin, rival_margin, start_at_random
 from flashover.engine.policies import RowLoss
 from flashover.engine.rows import Trajectories, choose
 from flashover.engine.search import Search
@@ -33,25 +33,31 @@ class _Ascents(Trajectories):
 class APGD(BudgetAttack):
     """PGD with momentum, which halves its step and returns to its best point whenever progress stalls.
 
+    The steps and the checkpoints are the paper's. It differs in that a sample stops at its first success, and that the
+    cross-entropy is taken in a form that does not saturate. With too few classes for a ratio, the margin is used.
+
     Args:
-        loss: The cross-entropy; or the margin or the difference-of-logits ratio, aimed at one rival class at a time.
+        loss: `ce` is the paper's APGD-CE, `untargeted_dlr` its APGD-DLR and `dlr` its APGD-T, which aims the
+            difference-of-logits ratio at one rival class at a time. `margin` does that with the plain margin.
         steps: The most steps in each run.
         rivals: How many of the likeliest wrong classes the margin and the ratio are aimed at.
         restarts: How many times to start.
     """
 
     norm: Literal["linf", "l2", "l1"] | Norm = "linf"  # type: ignore[assignment]
-    loss: Literal["ce", "margin", "dlr"] = "ce"
+    loss: Literal["ce", "margin", "dlr", "untargeted_dlr"] = "ce"
     steps: int = 100
     rivals: int = 9
     restarts: int = 1
 
     positive = ("steps", "rivals", "restarts")
+    departures = ("stops a sample at its first success, and takes the cross-entropy in a form that does not saturate",)
 
     def search(self, search: Search) -> None:
-        loss = {"ce": goal_loss, "margin": rival_margin, "dlr": _ratio}[self.loss](search)
+        losses = {"ce": goal_loss, "margin": rival_margin, "dlr": _ratio, "untargeted_dlr": _untargeted_ratio}
+        loss = losses[self.loss](search)
         for restart in range(self.restarts):
-            if self.loss == "ce":
+            if self.loss in ("ce", "untargeted_dlr"):
                 self._ascend(search, search.rows(stream=restart), loss)
                 continue
             rows = search.rivals(self.rivals, stream=restart)
@@ -98,6 +104,18 @@ def _checkpoint_periods(steps: int) -> Tensor:
         periods[age] = period
         period = max(period - math.ceil(0.03 * steps), math.ceil(0.06 * steps))
     return periods
+
+
+def _untargeted_ratio(search: Search) -> RowLoss:
+    margin = goal_margin(search)
+
+    def ratio(logits: Tensor, rows: Trajectories) -> Tensor:
+        if logits.shape[1] < 3:
+            return margin(logits, rows)
+        top = logits.topk(3).values
+        return margin(logits, rows) / (top[:, :1] - top[:, 2:] + 1e-12)
+
+    return ratio
 
 
 def _ratio(search: Search) -> RowLoss:

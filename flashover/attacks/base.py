@@ -26,7 +26,7 @@ from flashover.metrics import Evidence
 from flashover.models.fixed_inputs import Fixed
 from flashover.models.prepared import PreparedModel
 from flashover.networks.outputs import Model
-from flashover.settings import Settings
+from flashover.settings import Settings, Size
 from flashover.threats import L0, L2, Domain, Norm, Scaled, Space, as_norm
 from flashover.threats.counts import Counting
 from flashover.threats.features import PerFeature, columns, frozen
@@ -212,7 +212,7 @@ class BudgetAttack(Attack):
         norm: How a perturbation is measured.
     """
 
-    eps: PerFeature
+    eps: PerFeature | Size
     norm: Literal["linf", "l2"] | Norm = "linf"
 
     ranks_classes: ClassVar[bool] = True

@@ -17,6 +17,10 @@ from flashover.threats.vectors import length
 class CarliniWagnerL2(MinimisingAttack):
     """Minimises ‖x' − x‖₂² + c · max(κ − margin(x'), 0) over x' = mid + half · tanh(w), with a c for each sample.
 
+    It differs from the paper in two ways. Each c goes on from where the last one ended, and not from the clean input.
+    And by default it ends with a walk along the boundary, which mostly decides the distance; to report the paper's
+    method, give `finish=False`.
+
     Args:
         search_steps: How many values of c to try.
         steps: The most Adam steps for each.
@@ -44,6 +48,11 @@ class CarliniWagnerL2(MinimisingAttack):
     @property
     def extra_margin(self) -> float:
         return self.confidence
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        walk = ("ends with a walk along the decision boundary, which tightens the distances",) if self.finish else ()
+        return ("starts each value of c from where the last one ended", *walk)
 
     def search(self, search: Search) -> None:
         # With a walk to follow, a round need only show what its c can do.

@@ -8,6 +8,7 @@ from flashover.attacks.searches.annealing import Annealing
 from flashover.attacks.searches.ascent import ascend, goal_loss, start_at_random
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
+from flashover.settings import Size
 from flashover.threats import Norm
 
 # In shares of the budget: enough to cross it and come to rest.
@@ -38,7 +39,7 @@ class PGD(BudgetAttack):
 
     norm: Literal["linf", "l2", "l1"] | Norm = "linf"  # type: ignore[assignment]
     steps: int = 40
-    step_size: float | None = None
+    step_size: Size | None = None
     restarts: int = 1
     random_start: bool = True
 

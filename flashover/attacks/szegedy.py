@@ -44,6 +44,12 @@ class Szegedy(MinimisingAttack):
 
     positive = ("c", "search_steps", "steps", "rate")
 
+    @property
+    def departures(self) -> tuple[str, ...]:
+        walks = self.c is None if self.finish is None else self.finish
+        found = {"uses Adam in place of L-BFGS": self.optimizer == "adam", "ends with a walk along the boundary": walks}
+        return tuple(departure for departure, holds in found.items() if holds)
+
     def search(self, search: Search) -> None:
         domain, goal = search.space.domain, search.goal
         targeted = goal != self.untargeted_goal

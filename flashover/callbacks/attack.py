@@ -126,10 +126,7 @@ class AttackCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._check_settings()  # the command line sets some after building the callback
-        require(
-            trainer.precision not in ("16-true", "bf16-true"),
-            f"Precision {trainer.precision} rounds the inputs by more than a perturbation. Use 32-true or a mixed one.",
-        )
+        adapter.require_full_precision_inputs(trainer)
         namesakes = [callback for callback in adapter.callbacks(trainer) if callback.state_key == self.state_key]
         require(len(namesakes) == 1, f"Two attacks are named {self.name!r}. Give each its own `name`.")
         adapter.set_up(trainer)

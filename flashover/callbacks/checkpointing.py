@@ -1,8 +1,9 @@
-"""A `last.ckpt` that is always whole and always the latest."""
+"""A `last.ckpt` that is always whole and always the latest, and a `best.ckpt` that is the most robust."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -49,3 +50,22 @@ class LastCheckpoint(Checkpoint):
         assert self.path is not None
         adapter.save_checkpoint(trainer, self.path)
         self._saved = True
+
+
+class MostRobustCheckpoint(adapter.AtomicModelCheckpoint):
+    """Monitors a robust accuracy, and saves `best.ckpt` at each new high that rests on no failed attack."""
+
+    def __init__(self, folder: Path) -> None:
+        options: dict[str, Any] = {"save_on_train_epoch_end": False, "enable_version_counter": False}
+        super().__init__(folder, "best", "val/robust_accuracy", mode="max", **options)
+        self.dirpath = folder  # as given, where Lightning makes it absolute
+
+    def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
+        unreliable = trainer.callback_metrics.get(str(self.monitor).replace("accuracy", "accuracy_unreliable"))
+        if current is None or unreliable:
+            return False
+        return self.best_model_score is None or float(current) > float(self.best_model_score)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A Victim stores the best figure itself, since Lightning would forget it in a resumed run's new folder."""
+        return {}

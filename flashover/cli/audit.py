@@ -27,7 +27,7 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
     add("--eps", type=number, help="the budget, such as 8/255; without it there is only the curve")
     add("--norm", type=str.lower, default="linf", help="linf (the default), l2, l1 or l0")
     add("--max_samples", type=int, default=1000, metavar="N", help="attack only the first samples (1000)")
-    add("--no_curve", dest="curve", action="store_false", help="leave out the curve, which is the slower part")
+    add("--curve_samples", type=int, metavar="N", help="those for the curve (200, or 8 for a large model on a CPU)")
     add("--autoattack", action="store_true", help="also run AutoAttack; needs flashover[autoattack]")
     add("--out", default="audit", metavar="FOLDER", help="for the page and the records (audit)")
     add("--name", help="what the page calls the model")

@@ -1,9 +1,9 @@
 """Training the classifier that is to be attacked, plainly or adversarially."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from flashover import lightning_adapter as adapter
-from flashover.attacks import PGD, BudgetAttack, PreparedModel
+from flashover.attacks import PGD, BudgetAttack
 from flashover.callbacks import LastCheckpoint
-from flashover.engine.rows import Trajectories
+from flashover.callbacks.checkpointing import MostRobustCheckpoint
 from flashover.errors import require
+from flashover.evaluation.batches import Parts
 from flashover.evaluation.tensors import TensorAttacker
 from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
@@ -23,6 +24,9 @@ from flashover.lightning_modules.schedules import OneCycle, scheduled
 from flashover.networks.normalised import Normalised
 from flashover.networks.outputs import in_parts
 from flashover.networks.weights import load_weights_file
+from flashover.settings import Size
+from flashover.training import TRADES, Adversary, WeightPerturbation
+from flashover.training.adversary import at_share
 
 
 class Victim(ClassifierModule):
@@ -42,6 +46,7 @@ class Victim(ClassifierModule):
         robust_samples: How many validation images meet a 20-step PGD during adversarial training.
         robust_eps: That PGD's budget; by default the attack's.
         mixed_precision: Trains in bfloat16 where the hardware has it. Evaluation stays in float32.
+        weight_perturbation: γ of adversarial weight perturbation (Wu et al. 2020), such as 0.01.
     """
 
     construction_only = ("weights", "mean", "std")
@@ -59,15 +64,12 @@ class Victim(ClassifierModule):
         trades: float | None = None,
         attack_warmup: float = 0.0,
         robust_samples: int = 500,
-        robust_eps: float | None = None,
+        robust_eps: Size | None = None,
         mixed_precision: bool = True,
+        weight_perturbation: float | None = None,
     ) -> None:
         require((mean is None) == (std is None), "Give both mean and std, or neither.")
         require(attack is None or isinstance(attack, BudgetAttack), "Adversarial training needs an attack with an eps.")
-        require(
-            trades is None or (isinstance(attack, PGD) and attack.random_start),
-            "TRADES needs PGD with a random start as its attack, since its loss has no gradient at the clean input.",
-        )
         require(robust_samples > 0, "robust_samples must be above zero.")
         if weights is not None:
             load_weights_file(network, weights, normalisation_given=mean is not None)
@@ -76,10 +78,11 @@ class Victim(ClassifierModule):
         self.optimizer, self.scheduler, self.label_smoothing = optimizer, scheduler, label_smoothing
         self.attack, self.trades, self.attack_warmup = attack, trades, attack_warmup
         self.robust_samples, self.robust_eps = robust_samples, robust_eps
-        self.best_path: Path | None = None
-        self._best_robust, self._improved = -1.0, False
-        self._checkpoints = Path()
-        self._attacked: PreparedModel | None = None
+        self.weight_perturbation = weight_perturbation
+        self._moved_weights = WeightPerturbation(weight_perturbation) if weight_perturbation else None
+        self._trades = None if trades is None else TRADES(cast(PGD, attack), trades, label_smoothing=label_smoothing)
+        self._adversary = self._trades.adversary if self._trades else Adversary()
+        self._best = MostRobustCheckpoint(Path())
 
     def configure_optimizers(self) -> Any:
         return scheduled(self.optimizer(self.network.parameters()), self.scheduler, self.trainer)
@@ -87,40 +90,51 @@ class Victim(ClassifierModule):
     @explaining_memory()
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self.labelled(batch)
-        adversarial = inputs if self.attack is None else self._adversarial(self.attack, inputs, labels)
-        with self.training_precision():
-            logits = self(adversarial if self.trades is None else torch.cat([inputs, adversarial])).float()
-        loss = F.cross_entropy(logits[: len(inputs)], labels, label_smoothing=self.label_smoothing)
-        if self.trades is not None:
-            loss = loss + self.trades * _divergence(*logits.chunk(2)).mean()
-        self.log_training(loss=loss)
+        loss_of_weights = partial(self._loss, inputs, self._examples(inputs, labels), labels)
+        if self._moved_weights is not None:
+            self._moved_weights.apply(self.network, loss_of_weights)
+        self.log_training(loss=(loss := loss_of_weights()))
         return loss
 
-    def _adversarial(self, attack: BudgetAttack, inputs: Tensor, labels: Tensor) -> Tensor:
-        share = (self.global_step + 1) / (self.attack_warmup * self.trainer.estimated_stepping_batches or 1)
-        if self._attacked is None:
-            self._attacked = PreparedModel(self.network)
-            self._attacked.tune_now(inputs)
-        self._attacked.refresh()
-        attack = replace(attack, eps=attack.eps * share, levels=None) if share < 1 else attack
-        seed = int(torch.randint(2**31, ()))
-        if self.trades is None:
-            return attack.perturb(self._attacked, inputs, labels, seed)
+    def _examples(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        if self.attack is None:
+            return inputs
+        share = adapter.warmed_up(self.trainer, self.attack_warmup)
+        if self._trades is not None:
+            return self._trades.examples(self.network, inputs, labels, share)
+        return self._adversary.examples(at_share(self.attack, share), self.network, Parts(inputs, labels))
 
-        def divergence(logits: Tensor, rows: Trajectories) -> Tensor:
-            return _divergence(rows.clean_logits, logits)
+    def _loss(self, inputs: Tensor, examples: Tensor, labels: Tensor) -> Tensor:
+        with self.training_precision():
+            if self._trades is not None:
+                return self._trades.loss(self.network, inputs, examples, labels)
+            return F.cross_entropy(self(examples).float(), labels, label_smoothing=self.label_smoothing)
 
-        return attack.perturb(self._attacked, inputs, labels, seed, divergence)
+    def on_after_backward(self) -> None:
+        if self._moved_weights is not None:
+            self._moved_weights.undo()
+
+    @property
+    def best_path(self) -> Path | None:
+        """The most robust checkpoint so far."""
+        return Path(self._best.best_model_path) if self._best.best_model_path else None
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit" and self.attack is not None:
-            last = next((c.path for c in self.trainer.checkpoint_callbacks if isinstance(c, LastCheckpoint)), None)
-            self._checkpoints = last.parent if last else adapter.new_run_folder(self.trainer, "checkpoints")
+            # Not by `configure_callbacks`, which would take the place of the user's own ModelCheckpoint.
+            callbacks, earlier = adapter.callbacks(self.trainer), self._best
+            last = next((c.path for c in callbacks if isinstance(c, LastCheckpoint)), None)
+            self._best = MostRobustCheckpoint(
+                last.parent if last else adapter.new_run_folder(self.trainer, "checkpoints")
+            )
+            self._best.best_model_score, self._best.best_model_path = earlier.best_model_score, earlier.best_model_path
+            callbacks[:] = [*(c for c in callbacks if not isinstance(c, MostRobustCheckpoint)), self._best]
+            self._best.setup(self.trainer, self, stage)
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._attacked = None
+        self._adversary.forget()
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
@@ -144,23 +158,18 @@ class Victim(ClassifierModule):
         name = next((name for name in means if name.startswith("robust_accuracy")), None)  # the first dataloader's
         if name is None or self.trainer.sanity_checking:
             return means
-        if means[name.replace("accuracy", "accuracy_unreliable")]:
-            return {**means, "catastrophic_overfitting": 0.0}  # an epoch that hides from the attack is not the best
-        robust, best = means[name], self._best_robust
+        self._best.monitor, robust, best = f"val/{name}", means[name], self._best_robust
         overfitted = best > 0.2 and robust < best / 2
         if overfitted:
             rank_zero_warn(
                 f"Catastrophic overfitting: robust accuracy fell from {best:.1%} to {robust:.1%}. "
                 "best.ckpt keeps the earlier weights; an attack with more steps avoids it."
             )
-        self._best_robust, self._improved = max(best, robust), robust > best
         return {**means, "catastrophic_overfitting": float(overfitted)}
 
-    def on_validation_end(self) -> None:
-        # At once: with several checks in an epoch, the weights at its end are not those that were measured.
-        if self._improved:
-            self._improved, self.best_path = False, self._checkpoints / "best.ckpt"
-            adapter.save_checkpoint(self.trainer, self.best_path)
+    @property
+    def _best_robust(self) -> float:
+        return -1.0 if self._best.best_model_score is None else float(self._best.best_model_score)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -172,10 +181,5 @@ class Victim(ClassifierModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         best = checkpoint["flashover"].get("best", {"robust_accuracy": -1.0, "path": None})
-        self._best_robust, self.best_path = best["robust_accuracy"], best["path"] and Path(best["path"])
-
-
-def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
-    """KL(clean ‖ attacked), as a column."""
-    terms = F.kl_div(attacked.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True)
-    return terms.sum(1, keepdim=True)
+        self._best.best_model_score = torch.tensor(best["robust_accuracy"])
+        self._best.best_model_path = best["path"] or ""

@@ -30,7 +30,10 @@ def verdict(found: Evaluation, cases: Sequence[WorstCase], unsearched: Sequence[
         if 0 < curve.median < math.inf:
             size = f"{norm_name(curve.norm)} {distance_text(curve.median, curve.norm, found.attacks)}"
             doubt = "" if curve.reliable else " UNRELIABLE: the attack failed on some, so far less may be enough."
-            explanation = f"That is the median of the smallest changes found at which the model {wrong}.{doubt}"
+            explanation = (
+                f"That is the median, over {len(curve.distances)} samples, of the smallest change found at which "
+            )
+            explanation += f"the model {wrong}.{doubt}"
             findings.append(Finding(f"A change of {size} fools it on half of the samples.", explanation))
     if not found.labelled:
         findings.append(Finding("", "The samples have no labels, so the model's answers on them count as right."))
