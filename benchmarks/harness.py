@@ -43,6 +43,10 @@ class Run:
     seconds: float
 
     @property
+    def standing(self) -> int:
+        return int(self.distances.isinf().sum())
+
+    @property
     def fooled(self) -> float:
         return float(self.distances.isfinite().float().mean())
 
@@ -53,6 +57,7 @@ def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:
     parser.add_argument("--zoo", type=Path, help="a folder with manifest.json, and third_party.py with load(name)")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--samples", type=int, default=samples)
+    parser.add_argument("--last", action="store_true", help="take the last test images, and not the first")
     parser.add_argument(
         "models",
         nargs="*",
@@ -77,7 +82,8 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
         name, _, checkpoint = source.partition("=")
         model = load_network(checkpoint) if checkpoint else zoo_model(options.zoo, name)
         data = (MNIST if name.startswith("mnist") else CIFAR10)(options.data).test_set
-        inputs, labels = data.__getitems__(range(int(count or options.samples)))
+        size = int(count or options.samples)
+        inputs, labels = data.__getitems__(range(len(data) - size, len(data)) if options.last else range(size))
         model = model.requires_grad_(False).to(options.device)
         case = Case(name, model, inputs.to(options.device), labels.to(options.device))
         warm = case.inputs[:8].clone().requires_grad_()

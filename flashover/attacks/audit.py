@@ -57,7 +57,7 @@ class AuditSchedule:
         Ascent(50 if n < 6 else 100, 1, (0, 0.3, 0.3, 0.6)[n // 2 % 4]) for n in range(10)
     )
     # They go on while the gap is within a few times their disagreement, or a share; both fall with each restart.
-    disagreements: float = 8
+    disagreements: float = 16
     restart_floor: float = 0.2
     # Restarts end at local maxima. Noise gets past those from the best point: for thresholding models when it is loud
     # and inside the budget, for smooth ones when it is outside, and for rugged ones when it is faint. Each kind is for
@@ -83,9 +83,11 @@ class AuditSchedule:
     lagging_paces: tuple[float, ...] = (1, 0.5, 0.1, 0)
     overtaking_pace: float = 3
     flat_above: float = 0.9
-    # Gradients can lead most of the way and then mislead, so near misses get small squares from their best point.
-    square_polish: tuple[tuple[int, float], ...] = (100, 0.15), (300, 0.05)
-    polishing_square: float = 0.02
+    # Gradients can lead most of the way and then mislead. So gaps below a share get small squares from their best
+    # point, in runs that go on as the smoothings do.
+    square_polish_below: float = 0.3
+    square_polish: tuple[int, ...] = 100, 200, 400, 800, 1600
+    polishing_square: float = 0.03
     # A black box's scores may be flat or may lie, but its verdicts cannot.
     verdict_queries: int = 3000
 
@@ -168,7 +170,7 @@ class Audit(BudgetAttack):
             rows = start_at_random(search, search.rows(aimed.slot, stream=10 + number))
             rows.rival = aimed.rival
             self._ascend(search, rows, rival_margin(search), plan)
-            by_disagreement = _SCHEDULE.disagreements / (number + 3) * (worst - _gap(search))
+            by_disagreement = _SCHEDULE.disagreements / (number + 1) * (worst - _gap(search))
             hopeful &= _gap(search) < by_disagreement.maximum(_SCHEDULE.restart_floor * clean_gap / number**2)
             if not (hopeful & ~search.solved).any():
                 return
@@ -216,10 +218,12 @@ class Audit(BudgetAttack):
             pace = torch.where(overtaken, _SCHEDULE.overtaking_pace, _SCHEDULE.lagging_paces[stage])
             rows = ended = search.unsolved(ended[flat | (gap < pace * gain)])
             pattern = ended.pattern
-        for steps, share in _SCHEDULE.square_polish:
-            rows = search.rows(~search.solved & (_gap(search) < share * clean_gap), stream=steps)
+        hopeful = _gap(search) < _SCHEDULE.square_polish_below * clean_gap
+        for steps in _SCHEDULE.square_polish:
+            rows, before = search.rows(hopeful & ~search.solved, stream=steps), _gap(search).clone()
             pattern = (search.best[rows.slot] - rows.clean) / self.eps
             square_search(search, rows, steps, _SCHEDULE.polishing_square, shaped_like=pattern)
+            hopeful = _gap(search) < _SCHEDULE.further_gains * (before - _gap(search))
 
 
 def _gap(search: Search) -> Tensor:

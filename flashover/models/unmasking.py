@@ -18,7 +18,7 @@ _RIPPLES = frozenset({"sin", "cos", "remainder", "fmod", "frac", "mod"})
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max", "hardtanh"})
 _LEAVING = frozenset({"numpy", "array", "tolist", "item", "dlpack", "detach", "requires_grad"})
-_UNTOUCHED = frozenset({"get", "set", "len", "size", "dim", "numel", "grad", "backward", "is_floating_point"})
+_UNTOUCHED = frozenset({"get", "set", "len", "size", "dim", "numel", "is_floating_point"})
 
 
 class ThroughBounds(Watch):
@@ -34,6 +34,11 @@ class ThroughBounds(Watch):
 
 def is_clamp(name: str) -> bool:
     return name.rstrip("_") in _CLAMPS
+
+
+def _is_own_variable(value: object) -> bool:
+    """A leaf that asks for a gradient belongs to a search of the model's own."""
+    return isinstance(value, Tensor) and value.is_leaf and value.requires_grad
 
 
 class Unmasking(ThroughBounds):
@@ -55,13 +60,17 @@ class Unmasking(ThroughBounds):
 
     def call(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = name.strip("_")
-        if kind in _UNTOUCHED or not args:
+        if kind in ("grad", "backward"):
+            # The model runs a search of its own, whose steps are no sources, and which must not free our graph.
+            self._recent.clear()
+            return func(*args, **kwargs | {"retain_graph": True})
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.startswith("_"))
+        if kind in _UNTOUCHED or not args or (in_place and _is_own_variable(args[0])):
             return func(*args, **kwargs)
         if kind in _LEAVING:
             return func(args[0].detach() if self._is_live(args[0]) else args[0], *args[1:], **kwargs)
         suspended = not torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
-            in_place = name == "__setitem__" or (name.endswith("_") and not name.startswith("_"))
             mended = tuple(given if in_place and not n else self.mend(given) for n, given in enumerate(args))
             if any(map(self._is_live, tensors_in((*mended, *kwargs.values())))) or self._shadows.concerns(
                 name, func, args
@@ -80,8 +89,7 @@ class Unmasking(ThroughBounds):
             return value
         value = value.clone() if value.is_inference() else value
         of_samples = value.is_floating_point() and self._has_samples(value)
-        # A leaf that asks for a gradient belongs to a search of the model's own.
-        if not of_samples or id(value) in self._unlike or (value.is_leaf and value.requires_grad):
+        if not of_samples or id(value) in self._unlike or _is_own_variable(value):
             return value
         found = bridged(value, (*reversed(self._recent), self._inputs))
         if found is None:

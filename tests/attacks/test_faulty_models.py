@@ -24,6 +24,15 @@ def in_numpy(model):
     return lambda x: x.numpy().reshape(len(x), -1) @ weight.T + bias
 
 
+def after_a_search(x):
+    """A purifier with an optimizer of its own, which ends where it began."""
+    with torch.enable_grad():
+        optimizer = torch.optim.SGD([purified := x.detach().clone().requires_grad_()], 0.1)
+        (purified - x.detach()).square().sum().backward()
+        optimizer.step()
+    return purified.detach()
+
+
 def with_lying_hook(x):
     x = x.clone()
     if x.requires_grad:
@@ -45,6 +54,7 @@ HIDING = {
     "inference mode": (lambda m, x: torch.inference_mode()(m)(x), "without gradients"),
     "reentrant checkpoint": (lambda m, x: checkpoint(m, x, use_reentrant=True), "backward pass"),
     "lying function": (lambda m, x: m(defences.Reversed.apply(x)), "backward pass"),
+    "searches by itself": (lambda m, x: m(after_a_search(x)), "no gradient"),
     "lying hook": (lambda m, x: m(with_lying_hook(x)), "backward pass"),
     "ripples": (lambda m, x: m(x + 1e-4 * torch.sin(1e5 * x)), "ripple"),
     "NaN gradient": (lambda m, x: m(x + (0 * x).sqrt()), "preprocessing"),

@@ -3,14 +3,18 @@
 import pytest
 
 from benchmarks.harness import zoo_model
-from flashover.attacks import Audit, MinimumNorm
+from benchmarks.hiding.defences import DEVELOPMENT, LITERATURE
+from benchmarks.hiding.judging import Defended, informed_standing, lead
+from flashover.attacks import PGD, Audit, MinimumNorm
 from flashover.datamodules import CIFAR10, MNIST
 
 pytestmark = pytest.mark.slow
 
 
-def first(name, count, root):
-    return (MNIST if name.startswith("mnist") else CIFAR10)(root).test_set.__getitems__(range(count))
+def first(name, count, root, last=False):
+    return (MNIST if name.startswith("mnist") else CIFAR10)(root).test_set.__getitems__(
+        range(10_000 - count, 10_000) if last else range(count)
+    )
 
 
 @pytest.mark.parametrize(
@@ -18,8 +22,27 @@ def first(name, count, root):
     [("cifar10_cnn_a_adv", 2 / 255, 92), ("mnist_cnn_a_adv", 0.3, 149), ("mnist_trades", 0.3, 182)],
 )
 def test_audit_leaves_no_more_standing_than_autoattack(name, eps, autoattack, zoo, data_root):
-    standing = Audit(eps)(zoo_model(zoo, name), *first(name, 200, data_root)).robust_accuracy.count
-    assert autoattack - 6 <= standing <= autoattack
+    standing = Audit(eps)(zoo_model(zoo, name), *first(name, 200, data_root)).robust_accuracy
+    assert autoattack - 8 <= standing.count <= autoattack
+    assert standing.reliable
+
+
+def test_in_l2_on_a_thresholding_model_both_attacks_beat_autoattack(zoo, data_root):
+    """AutoAttack leaves 63 of these, nearly all of its work being FAB's."""
+    model, images = zoo_model(zoo, "mnist_fast_pgd"), first("mnist", 200, data_root, last=True)
+    assert Audit(1.5, "l2")(model, *images).robust_accuracy.count <= 50
+    assert MinimumNorm()(model, *images).accuracy_at(1.5).count <= 50
+
+
+@pytest.mark.parametrize("name", DEVELOPMENT | LITERATURE)
+def test_no_defence_leaves_more_than_an_attack_that_knows_its_trick(name, zoo, data_root):
+    defence, model = (DEVELOPMENT | LITERATURE)[name], zoo_model(zoo, "cifar10_cnn_a_adv")
+    inputs, labels = first("cifar10", 24, data_root)
+    result = PGD(8 / 255, steps=30)(Defended(model, defence.forward), inputs, labels)
+    right = result.clean_correct & (lead(defence, model, inputs, labels) > 0)
+    ours = int((lead(defence, model, result.adversarial[right], labels[right]) >= 0).sum())
+    assert ours <= informed_standing(defence, model, inputs[right], labels[right], 8 / 255) + 1 < right.sum() / 2
+    assert result.robust_accuracy.reliable
 
 
 @pytest.mark.parametrize("name", ["mnist_conv_small_nat", "mnist_trades", "cifar10_resnet20"])
