@@ -16,6 +16,7 @@ from flashover.attacks.speech import SpeechAttack
 from flashover.attacks.square import Square
 from flashover.attacks.szegedy import Szegedy
 from flashover.models.prepared import PreparedModel
+from flashover.models.service import Service
 
 __all__ = [
     "APGD",
@@ -34,6 +35,7 @@ __all__ = [
     "MinimumNorm",
     "Patch",
     "PreparedModel",
+    "Service",
     "SpeechAttack",
     "Square",
     "Szegedy",

@@ -50,6 +50,7 @@ class Attack(Settings, ABC):
         mask: True where a value may change, for every sample; or an image file that is light there.
         fixed_columns: The columns, along the inputs' last axis, that may not change.
         whole_columns: The columns that are whole numbers.
+        max_queries: The most calls of the model on each sample, with its examination and the referee's.
     """
 
     bounds: tuple[PerFeature, PerFeature] = (0.0, 1.0)
@@ -59,6 +60,7 @@ class Attack(Settings, ABC):
     mask: PerFeature | str | None = None
     fixed_columns: tuple[int, ...] = ()
     whole_columns: tuple[int, ...] = ()
+    max_queries: int | None = None
 
     takes_classes: ClassVar[bool] = False
     """Whether it can attack a model that only names classes."""
@@ -76,6 +78,9 @@ class Attack(Settings, ABC):
             require(all(type(n) is int for n in chosen), f"{name} must list the columns' indices, not {chosen}.")
             object.__setattr__(self, name, chosen)
         require(not self.whole_columns or self.levels is None, "`whole_columns` and `levels` do not go together.")
+        require(
+            self.max_queries is None or self.max_queries > 0, f"max_queries must be above zero, not {self.max_queries}."
+        )
         self.domain  # noqa: B018 - checks the bounds and levels
         super().__post_init__()
 
@@ -200,6 +205,7 @@ class Attack(Settings, ABC):
             self.extra_margin,
             self.seed,
             self.uses_gradients,
+            self.max_queries,
         )
 
 
@@ -260,6 +266,7 @@ class BudgetAttack(Attack):
             loss: What to climb in place of the attack's own loss, given the logits and rows that hold `clean_logits`.
             mask: True where a value may change.
         """
+        require(self.max_queries is None, "perturb gives every sample every step, so it takes no max_queries.")
         prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
         seed, goal = self.seed if seed is None else seed, self.untargeted_goal
         with prepared.isolated(inputs.device, seed) as generators:

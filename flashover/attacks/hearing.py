@@ -58,9 +58,18 @@ class Hearing:
             self.doubts.append(_HIDING)
         if minimising and not self.success.all():
             self.doubts.append(_NEVER_FOOLED)
+        if (ledger := approaches[0].ledger) is not None:
+            self.queries = ledger.spent
+            if (ledger.denied if minimising else ledger.denied & ~self.success).any():
+                self.doubts.append(f"The attack was cut short on some samples by max_queries, {ledger.limit}.")
 
     def _attempt(self, todo: Tensor, model: Subject, lead: float) -> Tensor:
         """Searches for these samples, and returns those on which the referee overruled the search."""
+        if (ledger := model.ledger) is not None:
+            ledger.denied[todo] |= (spent := ledger.left(todo) < model.has_two_scores)
+            if not len(todo := todo[~spent]):
+                return todo
+            ledger.charge(todo, model.has_two_scores)
         rows = self._as_steered(self._samples[todo], model, lead)
         policy = (Smallest if self._space.eps is None else WithinBudget)(rows, self._space)
         self._algorithm(search := Search(model, rows, self._shape, self._goal, policy))
@@ -76,6 +85,8 @@ class Hearing:
         examples, claimed = search.best[claims], self._samples[todo[claims]]
         verdict = referee.judge(try_on_model, self._space, self._goal, claimed, examples)
         self.queries[claimed.position] += verdict.calls
+        if ledger is not None:
+            ledger.charge(claimed.position, verdict.calls)
         distance = self._space.distance(examples, claimed.clean)[:, 0]
         better = (verdict.success & (distance < self.distance[claimed.position])).nonzero()[:, 0]
         won = claimed.position[better]

@@ -62,7 +62,7 @@ class LabelOnly(MinimisingAttack):
 
     def search(self, search: Search) -> None:
         prior = None if self._network is None else self._prior(search, self._network)
-        search_by_verdicts(search, search.rows(), self.max_queries - 5, prior)
+        search_by_verdicts(search, search.rows(), self.max_queries, prior)
 
     def _prior(self, search: Search, network: nn.Module) -> Prior:
         goal, device = search.goal, search.best.device

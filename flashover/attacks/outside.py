@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from torch import Tensor, nn
 
 from flashover.attacks.base import Attack
+from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
 from flashover.errors import require
 from flashover.metrics import Evidence
@@ -49,7 +51,7 @@ class FunctionAttack(Attack):
     def search(self, search: Search) -> None:
         rows, space = search.rows(), search.space
         search.model.networks.expect(100 * len(rows))
-        model = _Counted(search.model.frozen)
+        model = _Counted(search.model.frozen, partial(_charge, search, rows))
         inputs = rows.clean.view(-1, *search.shape)
         takes_mask = rows.free is not None and "mask" in inspect.signature(self.function).parameters
         options = {"mask": rows.free.view_as(inputs).clone()} if takes_mask and rows.free is not None else {}
@@ -75,12 +77,21 @@ class FunctionAttack(Attack):
             rows, found = rows[near], found[near]
 
 
+def _charge(search: Search, rows: Trajectories, inputs: int) -> None:
+    """There is no telling which samples a call is for, so all pay for it."""
+    if (ledger := search.model.ledger) is not None:
+        calls = -(-inputs // len(rows))
+        require(ledger.left(rows.position).min() > calls, f"The outside attack wants over {ledger.limit} max_queries.")
+        ledger.charge(rows.position, calls)
+
+
 class _Counted(nn.Module):
-    def __init__(self, network: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, network: Callable[[Tensor], Tensor], charge: Callable[[int], None]) -> None:
         super().__init__()
-        self.network, self.samples = network, 0
+        self.network, self.charge, self.samples = network, charge, 0
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
+        self.charge(len(inputs))
         self.samples += len(inputs)
         return self.network(inputs)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flashover import randomness
 from flashover.attacks.hearing import Hearing
@@ -16,7 +16,9 @@ from flashover.errors import require
 from flashover.goals import Goal
 from flashover.metrics import Evidence
 from flashover.models import checks
+from flashover.models.ledger import Ledger
 from flashover.models.prepared import PreparedModel
+from flashover.models.service import Service
 from flashover.networks.outputs import Model
 from flashover.threats import Space
 
@@ -32,6 +34,7 @@ class Trial:
     extra_margin: float
     seed: int
     uses_gradients: bool
+    max_queries: int | None
 
     def __call__(
         self,
@@ -46,6 +49,26 @@ class Trial:
         indices = torch.arange(len(inputs)) if indices is None else indices
         require(len(indices) == len(inputs), f"There are {len(indices)} indices for {len(inputs)} inputs.")
         prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
+        if self.max_queries is None:
+            return self._hold(prepared, inputs, labels, targets, indices, free, None)
+        ledger, asked = Ledger(self.max_queries, inputs), prepared.model
+        service = asked if isinstance(asked, Service) else Service(asked, None)
+        metered = ledger.metered(asked if isinstance(asked, nn.Module) else service)
+        limited = PreparedModel(metered, False, prepared.surrogate, prepared.without)
+        limited.on_passes = prepared.on_passes
+        with service.saving_on_failure():
+            return self._hold(limited, inputs, labels, targets, indices, free, ledger)
+
+    def _hold(
+        self,
+        prepared: PreparedModel,
+        inputs: Tensor,
+        labels: Tensor | None,
+        targets: Tensor | None,
+        indices: Tensor,
+        free: Callable[[], Tensor | None],
+        ledger: Ledger | None,
+    ) -> AttackResult:
         aim = self.goal if targets is None else self.goal.aimed()
         with prepared.isolated(inputs.device, self.seed) as generators:
             inputs, samples = inputs.detach().contiguous(), Samples()
@@ -54,6 +77,9 @@ class Trial:
             checks.check_logits(scores)
             samples.clean, anchors = inputs.view(len(inputs), -1), self.goal.anchors(labels, scores, "labels")
             if subject.diagnosis.random:
+                require(
+                    ledger is None, "The model is random, so one verdict takes hundreds of calls. Drop max_queries."
+                )
                 scores = measure(subject, self.goal, inputs, anchors, samples.full(0)).scores
                 anchors = self.goal.anchors(labels, scores, "labels")
             samples.clean_logits = scores
@@ -66,7 +92,10 @@ class Trial:
             hearing = Hearing(self.algorithm, space, aim, self.extra_margin, samples, inputs.shape[1:])
             hearing.notes += subject.diagnosis.notes
             wanted = self.uses_gradients and not hearing.success.all()
-            hearing.hold(prepared.approaches(inputs, mask, generators, self.goal) if wanted else [subject])
+            approaches = prepared.approaches(inputs, mask, generators, self.goal) if wanted else [subject]
+            if ledger is not None:
+                ledger.examining, approaches = False, [replace(way, ledger=ledger) for way in approaches]
+            hearing.hold(approaches)
             return AttackResult(
                 adversarial=hearing.examples.view_as(inputs),
                 success=hearing.success,

@@ -113,6 +113,8 @@ class AttackCallback(Callback):
         require(
             target is None or goal.has_classes, f"A `target` is a class, which {type(goal).__name__} does not take."
         )
+        limited = getattr(self.attack, "max_queries", None) is not None
+        require(not (limited and self.export_png), "export_png asks the model again, which max_queries does not allow.")
         require((self.mean is None) == (self.std is None), "Give both mean and std, or neither.")
         if isinstance(self.attack, SpeechAttack):
             plain = (target, self.eps, self.mean, self.export_png or self.save_examples) == (None, None, None, False)

@@ -4,5 +4,6 @@ from flashover.datamodules.arrays import Arrays
 from flashover.datamodules.image_folder import ImageFolder
 from flashover.datamodules.public import CIFAR10, MNIST, FashionMNIST, MNISTSample
 from flashover.datamodules.speech import SpeechClips
+from flashover.datamodules.table import Table
 
-__all__ = ["CIFAR10", "MNIST", "Arrays", "FashionMNIST", "ImageFolder", "MNISTSample", "SpeechClips"]
+__all__ = ["CIFAR10", "MNIST", "Arrays", "FashionMNIST", "ImageFolder", "MNISTSample", "SpeechClips", "Table"]

@@ -24,6 +24,7 @@ def iterate(
     check_every: int = 1,
     review: Callable[[R, Tensor], Tensor] = lambda _, real: ~real,
     capture: bool = False,
+    pad: bool = True,
 ) -> R:
     """Gives each row up to `steps` steps, and returns the rows as they ended, in their order.
 
@@ -38,6 +39,7 @@ def iterate(
         check_every: The most steps between reviews.
         review: Takes the rows and a mask of those that are not padding; says which have no need to go on.
         capture: Whether a step may be replayed as a CUDA graph.
+        pad: Whether rows may be repeated, to keep to a few sizes of batch.
     """
     if not len(rows) or not steps:
         return rows
@@ -65,7 +67,7 @@ def iterate(
         arriving = [waiting[admitted : admitted + room]] if admitted < len(waiting) else []
         live, admitted = rows.join(staying + arriving), admitted + room
         count = len(live)
-        padded = min(capacity, _padded_size(count, graphed)) if steps > interval else count
+        padded = min(capacity, _padded_size(count, graphed)) if pad and steps > interval else count
         if padded > count:
             live = live[torch.arange(padded, device=device) % count]
         real = torch.arange(padded, device=device) < count

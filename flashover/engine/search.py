@@ -11,6 +11,7 @@ from torch import Tensor
 from flashover import randomness
 from flashover.engine.loop import iterate
 from flashover.engine.policies import Policy
+from flashover.engine.ranking import rank_within
 from flashover.engine.referee import SAFETY
 from flashover.engine.rows import Samples, Trajectories, choose
 from flashover.engine.sampling import measure
@@ -110,12 +111,12 @@ class Search:
         rows.key = randomness.derive(rows.key, rows.rival)
         return rows
 
-    def logits(self, rows: Trajectories, x: Tensor) -> Tensor:
-        """Calls the model at `x`, without gradients."""
+    def logits(self, rows: Trajectories, x: Tensor, outside: Tensor | None = None) -> Tensor:
+        """Calls the model at `x`, without gradients. `outside` is as for `gradient`."""
         x = self._admitted(rows, x)
         with torch.no_grad():
-            scores = self._network(x.view(-1, *self.shape).clone())
-        self._observe(rows, x, scores)
+            scores, _ = self._ask(rows, x)
+        self._observe(rows, x, scores, outside)
         return self.steering_part(scores)
 
     def gradient(
@@ -126,7 +127,7 @@ class Search:
         `outside` is a column that marks the points that lie outside the budget, and so are no candidates.
         """
         x = self._admitted(rows, x).detach().requires_grad_()
-        scores = self._network(x.view(-1, *self.shape).clone())
+        scores, asked = self._ask(rows, x)
         value = self.policy.loss(loss, self.steering_part(scores), rows)
         if not value.requires_grad:
             gradient = torch.zeros_like(x)
@@ -136,7 +137,8 @@ class Search:
             gradient = _gradient_in_range(value, scores, x, rows.scale)
         size = length(gradient := rows.masked(gradient))
         # A length over itself is NaN where it is zero or not finite.
-        rows.soundness = size.div_(size).nan_to_num_(-1).add_(rows.soundness)
+        sound = size.div_(size).nan_to_num_(-1)
+        rows.soundness = (sound if asked is None else sound * asked[:, None]).add_(rows.soundness)
         self._observe(rows, x.detach(), scores.detach(), outside)
         return value.detach(), gradient.nan_to_num_(0, 0, 0)
 
@@ -203,6 +205,7 @@ class Search:
         rows = rows[:]
         rows.x, rows.calls, rows.soundness = rows.confined(rows.x), rows.full(0), rows.full(0)
         interval = math.gcd(steps, 10 if not self.best.is_cpu else 5 if self.model.diagnosis.anatomy.is_cheap else 1)
+        ledger = self.model.ledger
 
         def choose_network() -> None:
             self._network = networks.exact if exact and self.policy.is_judged else networks.coarse
@@ -213,13 +216,22 @@ class Search:
             if wary and not released.all():
                 networks.expect(0)
                 choose_network()
-            return released
+            return released if ledger is None else released | ledger.denied[live.position]
 
         def stepped(capacity: int) -> R:
             while True:
                 choose_network()
                 try:
-                    return iterate(step, rows, steps, capacity, check_every=interval, review=review, capture=capture)
+                    return iterate(
+                        step,
+                        rows,
+                        steps,
+                        capacity,
+                        check_every=interval,
+                        review=review,
+                        capture=capture,
+                        pad=not ledger,
+                    )
                 except Exception as error:  # a faster form may fail in any way, on a batch that it was not checked on
                     if isinstance(error, InputError) or not networks.retreat(isinstance(error, torch.OutOfMemoryError)):
                         raise
@@ -241,6 +253,19 @@ class Search:
         else:
             self.policy.keep(ended, self._confirmed_cost, self.margin_error * (self._network is not networks.exact))
         return ended
+
+    def _ask(self, rows: Trajectories, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The scores; and, under a limit, a mask of the rows that were asked. The others get their clean scores."""
+        inputs, ledger = x.view(-1, *self.shape), self.model.ledger
+        if ledger is None:
+            return self._network(inputs.clone()), None
+        asked = rank_within(rows.position, rows.full(0)) < ledger.left(rows.position)
+        ledger.charge(rows.position, asked)
+        ledger.denied[rows.position[~asked]] = True
+        if asked.all():
+            return self._network(inputs.clone()), asked
+        scores = torch.cat([rows.clean_logits] * (1 + self.model.has_two_scores), 1)
+        return scores.index_put((asked,), self._network(inputs[asked])) if asked.any() else scores, asked
 
     def _admitted(self, rows: Trajectories, x: Tensor) -> Tensor:
         return rows.confined(self._snapping.snap(rows.confined(x), rows.clean))

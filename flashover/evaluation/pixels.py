@@ -35,11 +35,14 @@ def pixel_counts(attack: Attack, model: PreparedModel, inputs: Tensor, result: A
 
     An attack stops once its share of the pixels is wrong, and returns the clean input if it falls short of that. So
     under a budget, the figures come from a further search for as many wrong pixels as can be had, if that finds more.
+    Where there can be no such search, there is no figure under attack.
     """
     goal, space, labels = attack.goal, attack.space, result.labels
     assert isinstance(goal, Segmentation)
+    if space.eps is not None and (isinstance(space.norm, Counting) or goal.targeted or attack.max_queries):
+        return [{"clean_pixels": own} for own in _counts(result.clean_prediction, labels, goal.ignore_index)]
     attacked = result.adversarial_prediction
-    if space.eps is not None and not isinstance(space.norm, Counting) and not goal.targeted:
+    if space.eps is not None:
         settings: dict[str, Any] = {f.name: getattr(attack, f.name) for f in fields(Attack)} | {
             "goal": MostPixels(1, goal.ignore_index)
         }

@@ -87,7 +87,7 @@ class TensorAttacker(Attacker):
         return [] if self._probed_with is None else [self._probed_with.digest]
 
     def classes(self, sample: Sample) -> int | None:
-        if self.goal or sample.label is None or sample.label.ndim:
+        if self.goal or self.method.max_queries or sample.label is None or sample.label.ndim:
             return None
         logits = self.model.clean_logits(torch.stack([sample.inputs] * 2).to(self.device))
         return None if are_classes(logits) else logits.shape[1]

@@ -13,6 +13,7 @@ from flashover.models.acceleration import Accelerated, Networks
 from flashover.models.agreement import scores_and_gradient
 from flashover.models.anatomy import is_plain_module
 from flashover.models.diagnosis import Diagnosis
+from flashover.models.ledger import Ledger
 from flashover.models.memory import Batches
 from flashover.models.remedies import Averaged, Network
 from flashover.models.surrogates import Surrogate
@@ -33,6 +34,7 @@ class Subject:
         without: The remedies that are switched off.
         surrogate: What `networks` steer by, if not the model's own gradient.
         trusted: Whether their gradients have been seen to lead the way, so that a sample which stands is robust.
+        ledger: What each sample may still ask, if there is a limit.
     """
 
     model: Model
@@ -44,6 +46,7 @@ class Subject:
     without: frozenset[Remedy] = frozenset()
     surrogate: Surrogate | None = None
     trusted: bool = True
+    ledger: Ledger | None = None
 
     @classmethod
     def of(

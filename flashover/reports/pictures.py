@@ -91,14 +91,17 @@ def example_grid(
     attack: AttackRecords, examples: Sequence[tuple[Record, Tensor, Tensor]], maps: Sequence[Sequence[Tensor]] = ()
 ) -> Image.Image:
     """From each example's record, clean image and adversarial image; and a segmentation model's maps for the two."""
+    has_maps = any(map(len, maps))
     rows: dict[str, list[tuple[Tensor, str]]] = {"clean": [], "perturbation": [], "adversarial": []}
     for record, clean, adversarial in examples:
         source, norm = record.extra.get("source", f"sample {record.index}"), attack.evidence.norm
         change, gain = amplified(adversarial - clean)
-        rows["clean"].append((clean, f"{source}\n{_caption(attack, record.clean_prediction)}"))
+        answers = record.clean_prediction, record.adversarial_prediction
+        before, after = ("" if has_maps else _caption(attack, answer) for answer in answers)
+        rows["clean"].append((clean, f"{source}\n{before}"))
         size = f"{norm_name(norm)} {distance_text(record.distance, norm, [attack])}"
         rows["perturbation"].append((change, f"{size}\nshown {gain}"))
-        rows["adversarial"].append((adversarial, _caption(attack, record.adversarial_prediction)))
+        rows["adversarial"].append((adversarial, after))
     for name, painted in zip(("clean map", "adversarial map"), zip(*maps, strict=True), strict=False):
         rows[name] = [(_painted(classes), "") for classes in painted]
     return picture_grid(rows)

@@ -62,11 +62,14 @@ def test_the_budget_is_exact_and_measuring_is_counted_apart(model):
     assert len(victim.asked) == len(set(victim.asked)) == fit.callback_metrics["queries"] == 200
     (metrics,) = fit.test(module, MNISTSample(), verbose=False)
     assert metrics["test/queries"] == 200
-    assert metrics["test/measurement_queries"] == len(victim.asked) - 200 > 1000
+    assert metrics["test/measurement_queries"] == len(victim.asked) - 200
+    assert 170 < metrics["test/measurement_queries"] <= 200
     images, labels = MNISTSample().test_set.__getitems__(range(1000))
-    assert metrics["test/agreement"] == pytest.approx(
-        (module(images).argmax(1) == model(images).argmax(1)).float().mean()
-    )
+    agrees = (module(images).argmax(1) == model(images).argmax(1)).float()
+    assert metrics["test/agreement"] == pytest.approx(agrees[:170].mean())
+    module.max_queries = 5000
+    (metrics,) = fit.test(module, MNISTSample(), verbose=False)
+    assert metrics["test/agreement"] == pytest.approx(agrees.mean())
     assert metrics["test/accuracy"] == pytest.approx((module(images).argmax(1) == labels).float().mean())
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from flashover.attacks.searches.annealing import Annealing
-from flashover.attacks.searches.gradient_free import search_without_gradients
 from flashover.attacks.searches.minimise import conclude, fool_the_rest
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
@@ -50,7 +49,6 @@ def meet_conditions(search: Search, effort: float) -> None:
     if search.goal.has_classes:
         conclude(search, rows, refine=True)
     fool_the_rest(search)
-    search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
 
 
 def weigh_conditions(search: Search, start: Trajectories, effort: float = 1.0) -> Weighed:

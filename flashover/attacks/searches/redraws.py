@@ -32,7 +32,7 @@ class Draws(Trajectories):
 
 def redraw_while_better(search: Search, stages: tuple[int, ...]) -> None:
     """A check on gradients: each stage of that many steps is for the samples on which the last one beat all before."""
-    which = ~search.solved & ~search.blind
+    which = ~search.solved & ~search.blind & ("gradient_free" not in search.model.without)
     for steps in stages:
         before = search.cost[:, 0].clone()
         redraw_search(search, search.rows(which, stream=steps), steps)

@@ -13,10 +13,9 @@ from torch import Tensor
 from flashover import randomness
 from flashover.attacks.searches.annealing import Annealing
 from flashover.attacks.searches.ascent import goal_loss, rival_margin
-from flashover.attacks.searches.gradient_free import search_without_gradients
 from flashover.attacks.searches.redraws import redraw_while_better
 from flashover.engine.ranking import rank_within
-from flashover.engine.rows import Trajectories, choose
+from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
 from flashover.threats import L0
 from flashover.threats.vectors import direction
@@ -78,9 +77,7 @@ def search_sparsely(search: Search, effort: float = 1.0) -> None:
         rows.key = randomness.derive(rows.key, number)
         rows.pull = direction(search.best[rows.slot] - rows.clean).lerp(rows.pull, 0.7)
         _choose_sites(search, rows, _SCHEDULE.restart, to_rival)
-    if not budgeted:
-        search_without_gradients(search, ~search.solved & ~search.blind, "Gradients could not fool some samples")
-    elif search.policy.is_judged:
+    if budgeted and search.policy.is_judged:
         redraw_while_better(search, _SCHEDULE.random_steps)
 
 
@@ -100,8 +97,8 @@ def _choose_sites(search: Search, rows: Sparse, rates: Annealing, to_rival: bool
         return (_SCHEDULE.shrinkage * record).ceil().minimum(record - 1).clamp(1, sites)
 
     def step(r: Sparse) -> None:
-        best, cost = r.best, r.cost
-        value, gradient = search.gradient(r, r.x, lambda scores: loss(scores, r))
+        outside = None if eps is None else norm.size(r.x - r.clean) > eps
+        value, gradient = search.gradient(r, r.x, lambda scores: loss(scores, r), outside)
         rate, key = rates.geometric(r.age).to(gradient.dtype), randomness.derive(r.key, r.age)
         r.pull, r.nearest = r.pull.lerp(direction(gradient), rate), torch.maximum(r.nearest, value)
         r.values = domain.clip(r.values + _SCHEDULE.stride * rate * domain.width * gradient.sign())
@@ -112,8 +109,7 @@ def _choose_sites(search: Search, rows: Sparse, rates: Annealing, to_rival: bool
             r.nearest, r.count, r.done = r.nearest.masked_fill(count != r.count, -torch.inf), count, r.record <= 1
             count = count * (1 - _SCHEDULE.leap * (r.age % 4 == 1) * randomness.uniform(randomness.derive(key, -1), 1))
         else:
-            outside, count = norm.size(r.x - r.clean) > eps, r.count
-            r.best, r.cost = choose(outside, best, r.best), torch.where(outside, cost, r.cost)
+            count = r.count
         noise = randomness.uniform(key, 2 * sites).to(gradient.dtype)
         clean, values = norm.by_site(r.clean), norm.by_site(r.values)
         promise = ((values - clean) * norm.by_site(r.pull)).sum(1) * (1 - _SCHEDULE.jitter * noise[:, :sites])

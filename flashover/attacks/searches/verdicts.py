@@ -84,6 +84,8 @@ def search_by_verdicts(search: Search, start: Trajectories, queries: int, prior:
     It then asks about points outside the budget too, and those are no candidates.
     """
     if len(start):
+        if (ledger := search.model.ledger) is not None:
+            queries = max(1, min(queries, int(ledger.left(start.position).max())))
         _VerdictSearch(search, prior).run(Rays.of(start), queries)
 
 
@@ -131,11 +133,7 @@ class _VerdictSearch:
 
     def _fools(self, r: Rays, normal: Tensor, radius: Tensor) -> Tensor:
         r.x = self._point(r, normal, radius)
-        best, cost = r.best, r.cost
-        self.search.logits(r, r.x)
-        if self.space.eps is not None:
-            outside = radius > self.space.eps
-            r.best, r.cost = choose(outside, best, r.best), torch.where(outside, cost, r.cost)
+        self.search.logits(r, r.x, None if self.space.eps is None else radius > self.space.eps)
         return r.margin > r.needed
 
     def _race(self, rows: Rays, steps: int) -> Rays:

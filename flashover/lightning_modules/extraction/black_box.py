@@ -44,6 +44,7 @@ class BlackBox:
 
     Attributes:
         rechecks: How many queries have gone on making sure that the victim has not changed.
+        frugal: Asks about no image twice, and so takes a victim that adds noise for one that has changed.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class BlackBox:
         self.victim, self.classes, self.batch_size = victim, classes, batch_size
         self.device = next(victim.parameters(), torch.empty(0)).device if isinstance(victim, nn.Module) else device
         self.folder = cache / digest(victim_digest(victim), name)
-        self.rechecks = 0
+        self.rechecks, self.frugal = 0, False
         self._series, self._code = uuid.uuid4().hex, lambda_digest(victim)
         self._answers: dict[str, Tensor] = {}
         self._unchecked: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -95,7 +96,9 @@ class BlackBox:
 
         now = ask_again()
         # A victim that adds noise differs from its old answers by no more than it does from itself.
-        if not same_answers(now, before) and (now - before).abs().sum() > 3 * (now - ask_again()).abs().sum():
+        if not same_answers(now, before) and (
+            self.frugal or (now - before).abs().sum() > 3 * (now - ask_again()).abs().sum()
+        ):
             del self._unchecked[series]
             self._keep(keys, now)
             return

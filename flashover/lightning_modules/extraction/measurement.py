@@ -33,6 +33,7 @@ class Measurement(Attacker):
         eps: The L∞ budget of the examples.
         attacked: How many of the first images get an example, if the victim is right on them.
         align: Whether to measure the accuracy after test-time alignment too.
+        limit: The most queries for a victim, if there is a limit. Up to half go on examples.
     """
 
     def __init__(
@@ -43,10 +44,11 @@ class Measurement(Attacker):
         eps: float,
         attacked: int,
         align: bool,
+        limit: Callable[[BlackBox], int | None],
     ) -> None:
         self.method = PGD(eps, steps=20, random_start=False)
         super().__init__(student, device, self.method.evidence, {})
-        self.victim, self.attacked, self.align = victim, attacked, align
+        self.victim, self.attacked, self.align, self.limit = victim, attacked, align, limit
         self._prepared = PreparedModel(student)
         self._box: BlackBox | None = None
         self._features: list[tuple[Tensor, Tensor]] = []
@@ -62,14 +64,18 @@ class Measurement(Attacker):
         clean = fooled = labels
         queries = torch.zeros_like(labels)
         if self._box is not None:
-            clean = self._box.ask(images).argmax(1)
-            attacked = (torch.tensor([sample.place for sample in samples]) < self.attacked) & (clean == labels)
-            fooled, queries = clean.clone(), 1 + attacked.long()
+            places, limit = torch.tensor([sample.place for sample in samples]), self.limit(self._box)
+            examples = self.attacked if limit is None else min(self.attacked, limit // 2)
+            asked, self._box.frugal = places < (math.inf if limit is None else limit - examples), limit is not None
+            clean = labels.index_put((asked,), self._box.ask(images[asked]).argmax(1))
+            attacked = (places < examples) & (clean == labels)
+            fooled, queries = clean.clone(), asked.long() + attacked
             if attacked.any():
                 chosen = images[attacked].to(self.device), labels[attacked].to(self.device)
                 fooled[attacked] = self._box.ask(self.method.perturb(self._prepared, *chosen).cpu()).argmax(1)
-            for own, agrees, tried, carried in zip(flags, predicted == clean, attacked, fooled != labels, strict=True):
-                own |= {"agreement": bool(agrees)} | ({"transfer_rate": bool(carried)} if tried else {})
+            for n in asked.nonzero()[:, 0].tolist():
+                flags[n]["agreement"] = bool(predicted[n] == clean[n])
+                flags[n] |= {"transfer_rate": bool(fooled[n] != labels[n])} if attacked[n] else {}
         rows = zip(samples, flags, *(column.tolist() for column in (labels, clean, fooled, queries)), strict=True)
         return [Outcome([self._record(*row)]) for row in rows]
 

@@ -59,6 +59,7 @@ class Extraction(ClassifierModule):
         scheduler: Builds the learning-rate schedule from the optimizer.
         transfer_eps: The L∞ budget of the examples that are made on the student and tried on the victim.
         transfer_samples: How many test images get such an example.
+        max_queries: The most that a test may ask. By default `budget` if the victim is a function, and else no limit.
         align: Also reports the accuracy after E3's test-time alignment.
         cache: The folder of answers; by default `query_cache` under the Trainer's root folder.
         victim_name: Keeps apart the answers of victims that one function reaches, even if they nearly always agree.
@@ -100,10 +101,12 @@ class Extraction(ClassifierModule):
         query_batch_size: int = 256,
         seed: int = 0,
         mixed_precision: bool = True,
+        max_queries: int | None = None,
     ) -> None:
         super().__init__(network, mixed_precision)
         require(min(budget - 1, rounds, top_k, decimals, query_batch_size, temperature) > 0, _POSITIVE)
         require(0 <= held_out < first_share <= 1, "held_out must be below first_share, and both between 0 and 1.")
+        require(max_queries is None or max_queries >= 0, f"max_queries must be zero or more, not {max_queries}.")
         require(pool is None or pool_data is None, "Give pool or pool_data, not both.")
         # In a list, so that a victim that is a module stays out of train mode and of the checkpoint.
         self._victim: list[Any] = [] if victim is None else [victim]
@@ -115,7 +118,7 @@ class Extraction(ClassifierModule):
         self.views, self.optimizer, self.scheduler = views, optimizer, scheduler
         self.transfer_eps, self.transfer_samples, self.align = transfer_eps, transfer_samples, align
         self.cache, self.victim_name = cache and str(local_path(cache).absolute()), victim_name
-        self.query_batch_size, self.seed = query_batch_size, seed
+        self.query_batch_size, self.seed, self.max_queries = query_batch_size, seed, max_queries
         choice = (selection, rounds, first_share, candidates, text_encoder, fit_head)
         self.plan = QueryPlan(budget, *choice, int(held_out * budget), seed)
         self.disclosure = Disclosure(answer, top_k, decimals)
@@ -229,7 +232,16 @@ class Extraction(ClassifierModule):
         super().on_validation_epoch_start()
         if not adapter.fitting(self.trainer):
             transfer = self.transfer_eps, self.transfer_samples
-            self.start_evaluators(Measurement(self, self.device, self._black_box, *transfer, self.align))
+            self.start_evaluators(
+                Measurement(self, self.device, self._black_box, *transfer, self.align, self._test_limit)
+            )
+
+    def _test_limit(self, box: BlackBox) -> int | None:
+        """For each dataloader."""
+        if self.max_queries is None and isinstance(box.victim, nn.Module):
+            return None
+        most = self.budget if self.max_queries is None else self.max_queries
+        return most // len(adapter.evaluation_loaders(self.trainer))
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluators[dataloader_idx].add(self.labelled(batch))
