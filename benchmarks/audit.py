@@ -16,7 +16,7 @@ BUDGETS = {
 
 def main() -> None:
     parser = harness.arguments(__doc__, 200)
-    parser.add_argument("--norm", choices=("linf", "l2"), help="by default both")
+    parser.add_argument("--norm", choices=("linf", "l2", "l1"), help="by default the first two; l1 needs --eps")
     parser.add_argument("--eps", type=float, help="with --norm, in place of the model's usual budgets")
     parser.add_argument("--alone", action="store_true", help="leave the others out")
     options = parser.parse_args()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from benchmarks import harness
 from flashover.attacks import LabelOnly, MinimumNorm
+from flashover.cli.trainer import quieten
 from flashover.datamodules import CIFAR10, MNIST
 from flashover.lightning_modules import Extraction
 from flashover.networks import LeNet
@@ -61,7 +62,7 @@ def medians(case: harness.Case, norm: str, queries: int, copy: nn.Module | None,
         MinimumNorm(norm)(case.model, case.inputs).distance.tolist(),
         ours(LabelOnly(norm, max_queries=queries)),
         None if alone else [hop_skip_jump(case.model, *sample, norm, 3 * queries) for sample in samples],
-        None if copy is None else ours(LabelOnly(norm, copy, max_queries=queries // 4)),
+        None if copy is None else ours(LabelOnly(norm, copy, max_queries=queries)),
     ]
     return ["-" if each is None else statistics.median(each) for each in found]
 
@@ -70,9 +71,10 @@ def main() -> None:
     parser = harness.arguments(__doc__, 30)
     parser.add_argument("--queries", type=int, default=2000)
     parser.add_argument("--norms", default="l2,linf")
-    parser.add_argument("--copy", action="store_true", help="also with an extracted copy and a quarter of the queries")
+    parser.add_argument("--copy", action="store_true", help="also with an extracted copy as its prior")
     parser.add_argument("--alone", action="store_true", help="leave HopSkipJump out")
     options = parser.parse_args()
+    quieten()
     for number, whole in enumerate(harness.cases(options)):
         case = whole.correct_only()
         copy = extracted(case, options.data) if options.copy else None

@@ -25,7 +25,8 @@ _UNSPLIT = (("x", "y"), ("images", "labels"))
 class Arrays(InMemoryData, OwnData):
     """An `.npz` file with `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`.
 
-    Inputs are uint8 pixels, or floats already in the model's range. Labels are class indices or names.
+    Inputs are uint8 pixels, or floats already in the model's range. Labels are class indices or names; or, for a goal
+    that takes them, a row or a map for each sample.
 
     Args:
         root: The file.
@@ -61,7 +62,8 @@ class Arrays(InMemoryData, OwnData):
     def read(self, train: bool) -> Images:
         x, y, unsplit = self._arrays("train" if train else "test")
         require(
-            x.ndim > 1 and y.size == len(x) > 0, f"{self.root} needs a row of inputs and one label for each sample."
+            x.ndim > 1 and len(x) > 0 and len(x) in (y.size, *y.shape[:1]),
+            f"{self.root} needs a row of inputs and one label for each sample.",
         )
         require(
             x.dtype == np.uint8 or x.dtype.kind == "f",
@@ -69,7 +71,9 @@ class Arrays(InMemoryData, OwnData):
         )
         saved = torch.from_numpy(x if x.dtype == np.uint8 else x.astype(np.float32, copy=False))
         inputs = self._laid_out(saved)
-        everything = Images(inputs, self._class_indices(y.reshape(-1), inputs))
+        everything = Images(
+            inputs, self._class_indices(y.reshape(-1), inputs) if y.size == len(x) else self._label_rows(y)
+        )
         if not unsplit:
             return everything
         # A key is a hash of the whole sample, so there is no more of its content to compare.
@@ -120,6 +124,12 @@ class Arrays(InMemoryData, OwnData):
             "Give --data.images true to put them first, or false to leave them as they are.",
         )
         return images if same else saved
+
+    def _label_rows(self, labels: NDArray[Any]) -> Tensor:
+        require(labels.dtype.kind in "biuf", f"The rows of labels in {self.root} are {labels.dtype}; save numbers.")
+        return torch.from_numpy(
+            labels if labels.dtype == np.uint8 else labels.astype("f4" if labels.dtype.kind == "f" else "i4")
+        )
 
     def _class_indices(self, labels: NDArray[Any], inputs: Tensor) -> Tensor:
         if labels.dtype.kind in "US":

@@ -16,6 +16,7 @@ from flashover.datamodules.image_folder import ImageFolder, UnlabelledImages
 from flashover.datamodules.loaders import evaluation_loader
 from flashover.datamodules.own_data import OwnData
 from flashover.datamodules.public import CIFAR10, MNIST, FashionMNIST, MNISTSample
+from flashover.datamodules.table import Table
 from flashover.datamodules.tensors import Images
 from flashover.errors import require
 from flashover.files import local_path
@@ -23,7 +24,7 @@ from flashover.images import image_files
 from flashover.networks.descriptions import constructor_parameters
 
 _PUBLIC: dict[str, Any] = {kind.__name__.lower(): kind for kind in (MNIST, FashionMNIST, CIFAR10, MNISTSample)}
-_FILES: dict[str, Any] = {".npz": Arrays}
+_FILES: dict[str, Any] = {".npz": Arrays, ".csv": Table, ".tsv": Table}
 _BATCH_SIZE = 64
 
 

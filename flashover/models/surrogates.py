@@ -61,7 +61,10 @@ class Surrogate:
             if self.named is not None:
                 with torch.no_grad():
                     shown = whole(inputs.detach().clone())
-                return torch.cat([self.named(inputs), shown], 1)
+                steered = self.named(inputs)
+                if shown.shape[1:] == (1,) != steered.shape[1:]:  # the whole only names a class
+                    shown = (shown == torch.arange(steered.shape[1], device=shown.device)).to(steered.dtype)
+                return torch.cat([steered, shown], 1)
             found = self.watch(whole, inputs, self.pooling.width if self.pooling else None)
             if self.pooling is None:
                 return found.scores

@@ -13,6 +13,7 @@ from torchmetrics.functional.classification import multiclass_accuracy, multicla
 
 from flashover.attacks import PGD, LabelOnly, MinimumNorm
 from flashover.callbacks import AttackCallback
+from flashover.cli import main
 from flashover.errors import InputError
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.summary import summarise
@@ -72,6 +73,31 @@ def test_a_module_that_names_classes_is_attacked():
 def test_a_class_is_no_target_for_a_map():
     with pytest.raises(InputError, match="Segmentation does not take"):
         AttackCallback(PGD(0.1, goal=Segmentation()), target=1)
+
+
+class Own(Module):
+    def __init__(self):
+        super().__init__(torch.load("network.pt", weights_only=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", [multi_label_problem, segmentation_problem])
+def test_a_goal_from_yaml_on_ones_own_module_and_arrays(problem):
+    goal, model, inputs, labels, exact = problem()
+    torch.save(model, "network.pt")
+    np.savez("data.npz", x=inputs.numpy(), y=labels.numpy())
+    config = {
+        "model": {"class_path": "tests.goals.test_in_a_trainer.Own"},
+        "data": {"class_path": "Arrays", "init_args": {"root": "data.npz"}},
+        "attacks": [{"class_path": "MinimumNorm", "init_args": {"goal": goal.identity()}}],
+    }
+    with open("run.yaml", "w") as file:
+        yaml.safe_dump(config, file)
+    root = cli("test", "--config", "run.yaml")
+    found = [float(row["distance"]) for row in rows(only(root, "samples.csv"))]
+    assert found == pytest.approx(exact.tolist(), rel=0.02, abs=2e-4)
+    main(["report", str(root), "--out", "page.html"])
+    assert type(goal).__name__ in only(".", "page.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow

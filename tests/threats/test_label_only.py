@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from flashover.attacks import PGD, Audit, LabelOnly, MinimumNorm, Square
+from flashover.attacks import PGD, Audit, LabelOnly, MinimumNorm, PreparedModel, Square
 from flashover.errors import InputError
 from tests.support import exact_distances, linear_problem
 
@@ -78,3 +78,11 @@ def test_it_runs_on_a_card(gpu):
     found = LabelOnly(surrogate=surrogate, max_queries=150)(ask, inputs.cuda(), labels.cuda()).distance.cpu()
     assert torch.allclose(found, exact, rtol=0.1)
     assert gpu.failed_captures == 0
+
+
+def test_audit_steers_by_a_named_surrogate_and_judges_by_the_classes():
+    model, ask, inputs, labels = problem(classes=3)
+    eps = 1.05 * float(exact_distances(model, inputs, labels, "linf").max())
+    result = Audit(eps)(PreparedModel(ask, surrogate=copy.deepcopy(model)), inputs, labels)
+    assert (ask(result.adversarial) != labels).all()
+    assert result.queries.max() < 200

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flashover.attacks import APGD, FGSM, PGD, Audit, MinimumNorm, Patch, Square
+from flashover.attacks import APGD, FGSM, PGD, Audit, MinimumNorm, Patch, PreparedModel, Square
 from flashover.errors import InputError
 from flashover.threats import L0
 from tests.support import Around, linear_problem
@@ -34,7 +34,7 @@ def least_l1(lead, gains, room):
 
 
 def without_gradients(model):
-    return Around(model, after=lambda z: z.detach())
+    return PreparedModel(Around(model, after=lambda z: z.detach()), without=["surrogates"])
 
 
 @pytest.mark.parametrize("levels", [None, 256])
@@ -93,7 +93,7 @@ def test_the_referee_refuses_two_patches():
 @pytest.mark.slow
 def test_a_model_without_gradients_is_broken_as_well():
     model, inputs, breakable = patch_problem()
-    assert Patch(2)(without_gradients(model), inputs).success.sum() >= breakable.sum() - 1
+    assert torch.equal(Patch(2)(without_gradients(model), inputs).success, breakable)
     model, inputs, lead, gains, _ = problem()
     assert (MinimumNorm("l0")(without_gradients(model), inputs).distance <= fewest(gains.sum(1), lead) + 1).all()
 

@@ -30,7 +30,7 @@ class VerdictSchedule:
     growth: float = 1.4
     shrinkage: float = 0.8
     # The race's winner counts as this many answers, and no estimate as more than `memory`, since boundaries curve.
-    head_start: float = 25
+    head_start: float = 15
     memory: float = 2000
     # The length of a tilt, and how fast the radius follows the answers.
     tilt: float = 0.45
@@ -47,8 +47,9 @@ class VerdictSchedule:
     bisections: int = 10
     # What an audit spends on each sample of a model that only names classes.
     audit_queries: int = 5000
-    # A prior's guess is mixed into the estimate in these proportions.
+    # A prior's guess is mixed into the estimate in these proportions, at most once in so many queries.
     blends: tuple[float, ...] = (1.0, 0.5, 0.25)
+    consult_every: int = 80
 
 
 _SCHEDULE = VerdictSchedule()
@@ -108,10 +109,11 @@ class _VerdictSearch:
         rows.low = rows.high = rows.radius
         rows.focus = torch.ones_like(rows.clean)
         rows = self._race(rows, min(_SCHEDULE.race, max(1, queries // 4)))
-        first, last = _SCHEDULE.softness
+        (first, last), due = _SCHEDULE.softness, queries
         for remaining in range(_SCHEDULE.rounds, 0, -1):
             self.softness = last * (first / last) ** ((remaining - 1) / (_SCHEDULE.rounds - 1))
-            rows = rows if self.prior is None else self._consult(rows, self.prior, remaining == _SCHEDULE.rounds)
+            if self.prior is not None and self.left <= due:
+                rows, due = self._consult(rows, self.prior, due == queries), self.left - _SCHEDULE.consult_every
             steps = max(0, self.left - _SCHEDULE.bisections) // remaining
             if not rows.found.all():
                 left, lost = self.left, self._race(rows[~rows.found[:, 0]], steps)
@@ -182,7 +184,7 @@ class _VerdictSearch:
             r.answers = torch.where(fooled, r.answers / r.low**2, r.answers).clamp_max(_SCHEDULE.memory)
             r.low = torch.where(fooled, r.low, r.low.sqrt())
 
-        for blend in (1e3, *_SCHEDULE.blends * 2) if first else _SCHEDULE.blends:
+        for blend in (1e3, *_SCHEDULE.blends) if first else _SCHEDULE.blends:
             at = self._point(rows, rows.normal, rows.radius)
             guess = direction(rows.masked(prior(rows, rows.clean if blend > 1 else at)))
             rows.focus, rows.low = direction(rows.normal + blend * guess), rows.full(0.6 if blend > 1 else 0.9)
