@@ -15,8 +15,11 @@ from tests import pretend_cuda
 from tests.support import needs_cuda, trainer
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if any(mark == needs_cuda.mark for mark in item.iter_markers("skipif")):
+            item.add_marker(pytest.mark.gpu)
         if "slow" in item.keywords and not os.environ.get("FLASHOVER_SLOW"):
             item.add_marker(pytest.mark.skip(reason="set FLASHOVER_SLOW=1"))
 
