@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from jsonargparse.typing import register_type
 
@@ -27,6 +27,10 @@ else:
     Size = float | _Ratio
 
 
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) is Union else (kind,)
+
+
 @dataclass(frozen=True)
 class Settings:
     positive: ClassVar[tuple[str, ...]] = ()
@@ -34,7 +38,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value, kinds = getattr(self, setting.name), (setting.type, *get_args(setting.type))
+            value, kinds = getattr(self, setting.name), _alternatives(setting.type)
             if setting.name == "norm" and isinstance(value, str):  # the field writes Linf and L2
                 object.__setattr__(self, "norm", value := value.lower())
             choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]

@@ -4,18 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from typing import Any, ClassVar, Literal
+from functools import cached_property, partial, reduce
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flashover import randomness
 from flashover.attacks.further_inputs import with_fixed_inputs
 from flashover.attacks.result import AttackResult
 from flashover.attacks.searches.gradient_free import rescue_blind
 from flashover.attacks.trial import Trial
-from flashover.digests import digest
+from flashover.digests import digest, network_digest
 from flashover.engine.policies import HighestLoss, RowLoss
 from flashover.engine.rows import Samples
 from flashover.engine.search import Search
@@ -24,7 +24,10 @@ from flashover.goals import Classification, Goal
 from flashover.goals.classification import are_classes
 from flashover.metrics import Evidence
 from flashover.models.fixed_inputs import Fixed
+from flashover.models.isolation import isolated
 from flashover.models.prepared import PreparedModel
+from flashover.models.remedies import Remedies, Remedy
+from flashover.networks import load_network
 from flashover.networks.outputs import Model
 from flashover.settings import Settings, Size
 from flashover.threats import L0, L2, Domain, Norm, Scaled, Space, as_norm
@@ -51,6 +54,8 @@ class Attack(Settings, ABC):
         fixed_columns: The columns, along the inputs' last axis, that may not change.
         whole_columns: The columns that are whole numbers.
         max_queries: The most calls of the model on each sample, with its examination and the referee's.
+        surrogate: A differentiable stand-in for the model, or its checkpoint, to steer by before any found inside it.
+        without: The remedies for misleading gradients to switch off.
     """
 
     bounds: tuple[PerFeature, PerFeature] = (0.0, 1.0)
@@ -61,6 +66,8 @@ class Attack(Settings, ABC):
     fixed_columns: tuple[int, ...] = ()
     whole_columns: tuple[int, ...] = ()
     max_queries: int | None = None
+    surrogate: str | nn.Module | None = None
+    without: tuple[Remedy, ...] = ()
 
     takes_classes: ClassVar[bool] = False
     """Whether it can attack a model that only names classes."""
@@ -81,12 +88,26 @@ class Attack(Settings, ABC):
         require(
             self.max_queries is None or self.max_queries > 0, f"max_queries must be above zero, not {self.max_queries}."
         )
-        self.domain  # noqa: B018 - checks the bounds and levels
+        object.__setattr__(self, "without", tuple(self.without))
+        require(set(self.without) <= set(get_args(Remedy)), f"without takes any of {get_args(Remedy)}, as a list.")
+        self.domain, self._surrogate  # noqa: B018 - checks the bounds and levels, and that a checkpoint loads
         super().__post_init__()
 
     @property
     def domain(self) -> Domain:
         return Domain(*self.bounds, self.levels)
+
+    @cached_property
+    def _surrogate(self) -> nn.Module | None:
+        network = load_network(self.surrogate) if isinstance(self.surrogate, str) else self.surrogate
+        require(isinstance(network, nn.Module | None), "The surrogate must be a module, or the path of a checkpoint.")
+        return network
+
+    def _remedies(self, device: torch.device) -> Remedies:
+        if self._surrogate is not None and isinstance(self.surrogate, str):
+            with torch.inference_mode(False):
+                self._surrogate.to(device)
+        return Remedies(self._surrogate, frozenset(self.without))
 
     @property
     def untargeted_goal(self) -> Goal:
@@ -107,6 +128,7 @@ class Attack(Settings, ABC):
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
         identity["init_args"]["mask"] = self.mask if self.mask is None else digest(self.mask)
+        identity["init_args"]["surrogate"] = None if self._surrogate is None else network_digest(self._surrogate)
         return identity
 
     @abstractmethod
@@ -206,6 +228,7 @@ class Attack(Settings, ABC):
             self.seed,
             self.uses_gradients,
             self.max_queries,
+            self._remedies,
         )
 
 
@@ -269,9 +292,10 @@ class BudgetAttack(Attack):
         require(self.max_queries is None, "perturb gives every sample every step, so it takes no max_queries.")
         prepared = model if isinstance(model, PreparedModel) else PreparedModel(model)
         seed, goal = self.seed if seed is None else seed, self.untargeted_goal
-        with prepared.isolated(inputs.device, seed) as generators:
+        remedies = self._remedies(inputs.device)
+        with isolated(prepared.model, inputs.device, seed, remedies.surrogate) as generators:
             inputs, samples = inputs.detach().contiguous(), Samples()
-            subject = prepared.approaches(inputs, free := self._free(inputs, mask), generators, goal)[0]
+            subject = prepared.approaches(inputs, free := self._free(inputs, mask), generators, goal, remedies)[0]
             samples.clean, samples.anchor = inputs.view(len(inputs), -1), labels.clone().view(len(inputs), -1)
             samples.key = randomness.sample_keys(seed, torch.arange(len(inputs), device=inputs.device))
             samples.needed, samples.scale = samples.full(0), samples.full(10)

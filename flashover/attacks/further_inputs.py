@@ -19,7 +19,7 @@ def with_fixed_inputs(
 ) -> AttackResult:
     """`rows` are the call's other arguments that have a row for each sample, or are None."""
     given = model if isinstance(model, PreparedModel) else PreparedModel(model)
-    prepared = PreparedModel(held := FixedInputs(given.model), given.fast, given.surrogate, given.without)
+    prepared = PreparedModel(held := FixedInputs(given.model), given.fast)
     values, results = values_of_each(fixed, len(inputs)), []
     rows["indices"] = torch.arange(len(inputs)) if rows["indices"] is None else rows["indices"]
     columns = {name: torch.as_tensor(column) for name, column in rows.items() if column is not None}

@@ -1,22 +1,19 @@
 """Small perturbations of a model that only names classes."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from flashover.attacks.base import MinimisingAttack
 from flashover.attacks.searches.verdicts import SHAPES, Prior, search_by_verdicts
-from flashover.digests import network_digest
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
 from flashover.errors import require
 from flashover.goals.classification import are_classes
 from flashover.models import checks
 from flashover.models.isolation import isolated
-from flashover.networks import load_network
 from flashover.networks.outputs import LogitReader
 from flashover.threats import Norm, Space, as_norm
 
@@ -25,16 +22,14 @@ from flashover.threats import Norm, Space, as_norm
 class LabelOnly(MinimisingAttack):
     """Looks for each sample's smallest perturbation by asking only whether the model is fooled.
 
-    The model may return classes, as a tensor, an array or a list. If it returns scores, only their verdict is used.
+    The model may return classes, as a tensor, an array or a list. If it returns scores, only their verdict is used. A
+    `surrogate`, such as an extracted copy, guides the search for as long as the model's answers bear it out.
 
     Args:
         norm: How a perturbation is measured.
-        surrogate: A network like the model, such as an extracted copy, or its checkpoint. Its gradients guide the
-            search for as long as the model's answers bear them out.
     """
 
     norm: Literal["linf", "l2"] | Norm = "l2"
-    surrogate: str | nn.Module | None = None
     max_queries: int = field(default=2000, kw_only=True)
 
     takes_classes, uses_gradients = True, False
@@ -43,34 +38,20 @@ class LabelOnly(MinimisingAttack):
         super().__post_init__()
         require(self.max_queries is not None, "LabelOnly spends all of its max_queries, so it needs a number.")
         self.space.norm.plain.look_up(SHAPES, "LabelOnly")
-        self._network  # noqa: B018 - refuses a checkpoint that does not load
 
     @property
     def space(self) -> Space:
         return Space(as_norm(self.norm), None, self.domain, self.whole_columns)
 
-    @cached_property
-    def _network(self) -> nn.Module | None:
-        network = load_network(self.surrogate) if isinstance(self.surrogate, str) else self.surrogate
-        require(isinstance(network, nn.Module | None), "The surrogate must be a module, or the path of a checkpoint.")
-        return network
-
-    def identity(self) -> dict[str, Any]:
-        identity = super().identity()
-        identity["init_args"]["surrogate"] = None if self._network is None else network_digest(self._network)
-        return identity
-
     def search(self, search: Search) -> None:
-        prior = None if self._network is None else self._prior(search, self._network)
+        prior = None if self._surrogate is None else self._prior(search, self._surrogate)
         search_by_verdicts(search, search.rows(), self.max_queries, prior)
 
     def _prior(self, search: Search, network: nn.Module) -> Prior:
         goal, device = search.goal, search.best.device
         named = goal.has_classes and are_classes(search.samples.clean_logits)
         read = LogitReader() if named else goal.reader()
-        home = next(
-            network.to(device).parameters() if isinstance(self.surrogate, str) else network.parameters(), search.best
-        )
+        home = next(network.parameters(), search.best)
 
         def gradient(x: Tensor, anchor: Tensor) -> Tensor:
             inputs = x.to(home).view(-1, *search.shape).detach().requires_grad_()

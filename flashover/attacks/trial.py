@@ -16,8 +16,10 @@ from flashover.errors import require
 from flashover.goals import Goal
 from flashover.metrics import Evidence
 from flashover.models import checks
+from flashover.models.isolation import isolated
 from flashover.models.ledger import Ledger
 from flashover.models.prepared import PreparedModel
+from flashover.models.remedies import Remedies
 from flashover.models.service import Service
 from flashover.networks.outputs import Model
 from flashover.threats import Space
@@ -35,6 +37,7 @@ class Trial:
     seed: int
     uses_gradients: bool
     max_queries: int | None
+    remedies: Callable[[torch.device], Remedies]
 
     def __call__(
         self,
@@ -54,7 +57,7 @@ class Trial:
         ledger, asked = Ledger(self.max_queries, inputs), prepared.model
         service = asked if isinstance(asked, Service) else Service(asked, None)
         metered = ledger.metered(asked if isinstance(asked, nn.Module) else service)
-        limited = PreparedModel(metered, False, prepared.surrogate, prepared.without)
+        limited = PreparedModel(metered, fast=False)
         limited.on_passes = prepared.on_passes
         with service.saving_on_failure():
             return self._hold(limited, inputs, labels, targets, indices, free, ledger)
@@ -70,7 +73,8 @@ class Trial:
         ledger: Ledger | None,
     ) -> AttackResult:
         aim = self.goal if targets is None else self.goal.aimed()
-        with prepared.isolated(inputs.device, self.seed) as generators:
+        remedies = self.remedies(inputs.device)
+        with isolated(prepared.model, inputs.device, self.seed, remedies.surrogate) as generators:
             inputs, samples = inputs.detach().contiguous(), Samples()
             space = self.space.like(inputs, mask := free())
             subject, scores = prepared.examined(inputs, generators, self.goal)
@@ -92,7 +96,7 @@ class Trial:
             hearing = Hearing(self.algorithm, space, aim, self.extra_margin, samples, inputs.shape[1:])
             hearing.notes += subject.diagnosis.notes
             wanted = self.uses_gradients and not hearing.success.all()
-            approaches = prepared.approaches(inputs, mask, generators, self.goal) if wanted else [subject]
+            approaches = prepared.approaches(inputs, mask, generators, self.goal, remedies) if wanted else [subject]
             if ledger is not None:
                 ledger.examining, approaches = False, [replace(way, ledger=ledger) for way in approaches]
             hearing.hold(approaches)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from flashover import __version__
+from flashover.attacks.result import remedy_counts
 from flashover.digests import digest, network_digest
 from flashover.evaluation import behaviour
 from flashover.evaluation.attacker import Attacker, Outcome, Sample
@@ -127,6 +128,7 @@ class Evaluator:
             notes.append(f"{repeats} of the {len(done)} samples drawn repeated earlier ones, and were not counted.")
         doubts = tuple(dict.fromkeys(doubt for outcome in outcomes for doubt in outcome.doubts))
         records = sorted((record for outcome in outcomes for record in outcome.records), key=lambda r: r.index)
+        notes += remedy_counts(record.extra.get("remedy", "") for record in records)
         if files := self.ids.source_files():
             for record in records:
                 record.extra["source"] = files[record.index]

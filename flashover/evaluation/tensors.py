@@ -118,6 +118,7 @@ class TensorAttacker(Attacker):
                 extras = [own | pixels for own, pixels in zip(extras, counts, strict=True)]
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
+                extras[n] |= {"remedy": result.remedies[n]} if any(result.remedies[n : n + 1]) else {}
                 record = Record(sample.index, **cells, input_digest=sample.digest, extra=extras[n])
                 outcome.notes = _joined(outcome.notes, result.notes)
                 outcome.doubts = _joined(outcome.doubts, result.evidence.doubts)

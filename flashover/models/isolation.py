@@ -15,8 +15,11 @@ _PLAIN_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 @contextmanager
-def isolated(model: Model, device: torch.device, seed: int) -> Iterator[Generators]:
-    """Eval mode, true float32, autograd on and a private random state; all put back on the way out."""
+def isolated(model: Model, device: torch.device, seed: int, also: Model | None = None) -> Iterator[Generators]:
+    """Eval mode, true float32, autograd on and a private random state; all put back on the way out.
+
+    `also` is a second model that will run meanwhile.
+    """
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
@@ -33,6 +36,8 @@ def isolated(model: Model, device: torch.device, seed: int) -> Iterator[Generato
             generators.take(source)
         _switch_off_tf32(undo)
         _hold(model, device, generators, undo)
+        if also is not None:
+            _hold(also, device, generators, undo)
         yield generators
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +10,15 @@ from torch import Tensor
 from flashover.networks.outputs import Model
 
 Network = Callable[[Tensor], Tensor]
+Remedy = Literal["surrogates", "gradient_free"]
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """What the user has said: a `surrogate` to steer by, and the remedies to do `without`."""
+
+    surrogate: Model | None
+    without: frozenset[Remedy]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +14,10 @@ from flashover.models.anatomy import is_plain_module
 from flashover.models.diagnosis import Diagnosis
 from flashover.models.ledger import Ledger
 from flashover.models.memory import Batches
-from flashover.models.remedies import Averaged, Network
+from flashover.models.remedies import Averaged, Network, Remedy
 from flashover.models.surrogates import Surrogate
 from flashover.networks.outputs import Model
 
-Remedy = Literal["surrogates", "gradient_free"]
 _MOST_DRAWS = 32
 
 

@@ -1,17 +1,23 @@
 """Models built to make attacks fail. Each gives the answers of a linear model, whose robustness has a closed form."""
 
+import copy
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.hiding import defences
 from flashover.attacks import FGSM, PGD, Audit, CarliniWagnerL2, FunctionAttack, MinimumNorm, PreparedModel
+from flashover.callbacks import AttackCallback
+from flashover.cli import main
 from flashover.errors import InputError
-from tests.support import Around, exact_distances, linear_problem
+from flashover.lightning_modules import Victim
+from tests.support import Around, exact_distances, linear_problem, only, rows, trainer
 
 
 def through_numpy(x):
@@ -40,6 +46,7 @@ def with_lying_hook(x):
     return x
 
 
+BY_GRADIENTS = {"without": ["gradient_free"]}
 # Each with a word of the note that it must get.
 HIDING = {
     "rounds": (lambda m, x: m((x * 4096).round() / 4096), "rounding"),
@@ -96,13 +103,15 @@ def wrapped(forward, model):
 @pytest.mark.parametrize("name", HIDING)
 def test_a_surrogate_gives_the_closed_form(name, problem):
     (forward, word), (model, inputs, labels, exact, eps) = HIDING[name], problem
-    prepared = PreparedModel(wrapped(forward, model), without=["gradient_free"])
-    result = Audit(eps)(prepared, inputs, labels)
+    prepared = PreparedModel(wrapped(forward, model))
+    result = Audit(eps, **BY_GRADIENTS)(prepared, inputs, labels)
     assert torch.equal(result.success, exact < eps)
     assert result.robust_accuracy.reliable
     assert word in " ".join(result.notes)
     assert f"Samples broken by a surrogate: {int((exact < eps).sum())}." in str(result)
-    assert torch.allclose(MinimumNorm("linf")(prepared, inputs, labels).distance, exact, rtol=0.06, atol=3e-4)
+    assert torch.allclose(
+        MinimumNorm("linf", **BY_GRADIENTS)(prepared, inputs, labels).distance, exact, rtol=0.06, atol=3e-4
+    )
 
 
 @pytest.mark.parametrize("name", HARMLESS)
@@ -125,7 +134,7 @@ def outside_fgsm(model, inputs, labels):
 def test_every_attack_gets_the_surrogate(attack, name, problem):
     model, inputs, labels, *_ = problem
     defended = wrapped(HIDING[name][0], model)
-    assert attack(PreparedModel(defended, without=["gradient_free"]), inputs, labels).success.all()
+    assert replace(attack, **BY_GRADIENTS)(defended, inputs, labels).success.all()
     if isinstance(attack, PGD):
         assert (model(attack.perturb(defended, inputs, labels)).argmax(1) != labels).all()
 
@@ -137,26 +146,24 @@ def test_a_black_box_is_searched_without_gradients_and_its_survivors_are_unrelia
     assert result.robust_accuracy.count == 0
     assert result.robust_accuracy.reliable
     assert set(result.remedies) == {"gradient-free search"}
-    tight = PGD(0.5 * float(exact.min()), steps=2)(
-        PreparedModel(in_numpy(model), without=["gradient_free"]), inputs, labels
-    )
+    tight = PGD(0.5 * float(exact.min()), steps=2, **BY_GRADIENTS)(in_numpy(model), inputs, labels)
     assert "UNRELIABLE" in str(tight)
     assert "surrogate" in tight.evidence.doubts[0]
 
 
 def test_a_named_surrogate_makes_up_for_a_black_box(problem):
     model, inputs, labels, exact, eps = problem
-    result = Audit(eps)(PreparedModel(in_numpy(model), surrogate=model, without=["gradient_free"]), inputs, labels)
+    result = Audit(eps, surrogate=model, **BY_GRADIENTS)(in_numpy(model), inputs, labels)
     assert torch.equal(result.success, exact < eps)
     assert result.robust_accuracy.reliable
 
 
 def test_a_remedy_that_is_switched_off_leaves_no_figure_to_trust(problem):
     model, inputs, labels, _, eps = problem
-    off = PreparedModel(wrapped(HIDING["no_grad"][0], model), without=["surrogates", "gradient_free"])
-    assert not PGD(eps)(off, inputs, labels).robust_accuracy.reliable
+    off = PGD(eps, without=["surrogates", "gradient_free"])
+    assert not off(wrapped(HIDING["no_grad"][0], model), inputs, labels).robust_accuracy.reliable
     with pytest.raises(InputError, match="without takes"):
-        PreparedModel(model, without=["luck"])
+        PGD(eps, without=["luck"])
 
 
 def test_a_clamp_at_the_bounds_changes_no_distance():
@@ -180,9 +187,9 @@ def test_a_quantised_network_is_no_more_robust_than_pgd_on_its_float_form_shows(
         layers.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
         (layers := quantization.prepare(layers))(model.normalise(digits[0]))
         layers = quantization.convert(layers)
-    quantised = PreparedModel(nn.Sequential(model.normalise, layers), without=["gradient_free"])
+    quantised = PreparedModel(nn.Sequential(model.normalise, layers))
     transferred = PGD(0.1).judge(quantised, inputs, PGD(0.1).perturb(model, inputs, labels), labels)
-    result = PGD(0.12, steps=20)(quantised, inputs, labels)
+    result = PGD(0.12, steps=20, **BY_GRADIENTS)(quantised, inputs, labels)
     assert result.robust_accuracy.count <= transferred.robust_accuracy.count < 22
     assert "quantised layers" in " ".join(result.notes)
 
@@ -208,8 +215,6 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_randomness_is_noticed_seeded_and_put_back(source, problem):
-    import copy
-
     model, inputs, labels, *_ = problem
     noisy, states = KeepsAGenerator(model, *SOURCES[source]()), (torch.get_rng_state(), random.getstate())
     numpy_next, own_next = (
@@ -290,3 +295,17 @@ def test_a_model_that_mixes_its_batch_runs_each_sample_alone(problem):
     alone = torch.cat([mixing(x[None]) for x in result.adversarial]).argmax(1)
     assert torch.equal(alone, result.adversarial_prediction)
     assert "rest of its batch" in result.notes[0]
+
+
+def test_the_callback_records_each_remedy_and_its_gate_refuses_a_model_that_stays_hidden(problem):
+    model, inputs, labels, exact, eps = problem
+    victim, loader = Victim(Around(model, through_numpy)), DataLoader(TensorDataset(inputs, labels), 5)
+    seen, hidden = (AttackCallback(PGD(eps, without=without)) for without in ([], ["surrogates", "gradient_free"]))
+    for name, callback in {"seen": seen, "hidden": hidden}.items():
+        trainer(name, callback).test(victim, loader, verbose=False)
+    remedies = [row["remedy"] for row in rows(only("seen", "samples.csv"))]
+    assert not any(remedy for remedy, distance in zip(remedies, exact, strict=True) if distance > eps)
+    assert f"Samples broken by a surrogate: {remedies.count('a surrogate')}." in seen.results[0].notes
+    main(["report", "seen", "--min_robust_accuracy=0.1"])
+    with pytest.raises(SystemExit):
+        main(["report", "hidden", "--min_robust_accuracy=0.1"])

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from flashover.attacks import PGD, Audit, LabelOnly, MinimumNorm, PreparedModel, Square
+from flashover.attacks import PGD, Audit, LabelOnly, MinimumNorm, Square
 from flashover.errors import InputError
 from tests.support import exact_distances, linear_problem
 
@@ -83,6 +83,6 @@ def test_it_runs_on_a_card(gpu):
 def test_audit_steers_by_a_named_surrogate_and_judges_by_the_classes():
     model, ask, inputs, labels = problem(classes=3)
     eps = 1.05 * float(exact_distances(model, inputs, labels, "linf").max())
-    result = Audit(eps)(PreparedModel(ask, surrogate=copy.deepcopy(model)), inputs, labels)
+    result = Audit(eps, surrogate=copy.deepcopy(model))(ask, inputs, labels)
     assert (ask(result.adversarial) != labels).all()
     assert result.queries.max() < 200

@@ -14,7 +14,6 @@ from flashover.attacks import (
     LabelOnly,
     MinimumNorm,
     Patch,
-    PreparedModel,
     Service,
     Square,
 )
@@ -63,9 +62,7 @@ def marked_problem(samples=5):
 def test_no_sample_is_asked_about_more_often(attack, gradients):
     model, inputs, labels = marked_problem()
     counting = Counting(model, inputs, gradients)
-    result = replace(attack, max_queries=30, fixed_columns=[0])(
-        PreparedModel(counting, without=["surrogates"]), inputs, labels
-    )
+    result = replace(attack, max_queries=30, fixed_columns=[0], without=["surrogates"])(counting, inputs, labels)
     assert (torch.tensor(counting.asked) <= result.queries).all()
     assert 28 < result.queries.max() <= 30
     assert torch.equal(model(result.adversarial).argmax(1) != labels, result.success)

@@ -1,0 +1,42 @@
+"""PGD on the fast path, with `fast=False` and in adv-lib, on a budget so small that every sample takes every step."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import timm
+import torch
+
+from benchmarks import harness, peers
+from flashover.attacks import PGD, PreparedModel
+from flashover.networks import FCNet
+
+_AT_224 = "resnet18", "resnet50", "vit_tiny_patch16_224", "mobilenetv3_large_100", "convnext_atto"
+_SMALL = {"mnist_conv_small_nat": 512, "mnist_trades": 64, "cifar10_cnn_a_adv": 256, "cifar10_resnet20": 24}
+_STEPS = 20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--zoo", type=Path, help="adds the small models of this folder")
+    parser.add_argument("--images", type=int, default=8, help="how many at 224 pixels")
+    options = parser.parse_args()
+    models = [("FCNet", FCNet, (2048, 1, 28, 28))]
+    for name, count in _SMALL.items() if options.zoo else ():
+        shape = (1, 28, 28) if name.startswith("mnist") else (3, 32, 32)
+        models.append((name, partial(harness.zoo_model, options.zoo, name), (count, *shape)))
+    models += [(name, partial(timm.create_model, name), (options.images, 3, 224, 224)) for name in _AT_224]
+    print(harness.hardware("cpu"), "\n")
+    harness.header("model (n)", "ms a step and image", "over `fast=False`", "over adv-lib")
+    for name, build, shape in models:
+        model, inputs = build().eval().requires_grad_(False), torch.rand(shape)
+        model(inputs[:2].clone().requires_grad_()).sum().backward()
+        case, attack = harness.Case(name, model, inputs, model(inputs).argmax(1)), PGD(1e-7, steps=_STEPS)
+        fast, plain = (harness.timed_here(partial(attack, PreparedModel(model, on), inputs))[1] for on in (True, False))
+        peer = harness.run_peer(peers.pgd(attack.eps, _STEPS)["adv-lib"], case, "linf").seconds
+        each = 1000 * fast / _STEPS / len(inputs)
+        harness.row(f"`{name}` ({len(inputs)})", f"{each:.3g}", f"{plain / fast:.2f}×", f"{peer / fast:.2f}×")
+
+
+if __name__ == "__main__":
+    main()
