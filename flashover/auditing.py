@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -105,20 +106,18 @@ def audit(
     if curve_samples is None and eps is not None:
         curve_samples = _affordable_curve(network, device)
     bar, evaluators, uses = Progress(progress), [], Counter[str]()
-    for attack in chosen:
-        uses[own := snake_case(type(attack).__name__)] += 1
-        own += f"_{uses[own]}" * (uses[own] > 1)
-        track = bar.track(own, attack)
-        attacker = TensorAttacker(
-            attack, network, device, save_examples=save_examples, on_passes=track.count, **options
-        )
-        most = min(filter(None, (max_samples, attack is curve and curve_samples)), default=None)
-        track.evaluators = [Evaluator(attacker, batches, own, max_samples=most, **shared)]
-        evaluators += track.evaluators
-    try:
+    with closing(bar):
+        for attack in chosen:
+            uses[own := snake_case(type(attack).__name__)] += 1
+            own += f"_{uses[own]}" * (uses[own] > 1)
+            track = bar.track(own, attack)
+            attacker = TensorAttacker(
+                attack, network, device, save_examples=save_examples, on_passes=track.count, **options
+            )
+            most = min(filter(None, (max_samples, attack is curve and curve_samples)), default=None)
+            track.evaluators = [Evaluator(attacker, batches, own, max_samples=most, **shared)]
+            evaluators += track.evaluators
         feed(evaluators, _through_hooks(batches, data, model))
-    finally:
-        bar.close()
     return _concluded(evaluators, about, _class_names(data, model), wanted)
 
 

@@ -100,6 +100,8 @@ class Report:
                 here = [case for case in cases if (case.budget.norm, case.budget.goal) == key]
                 reliable = all(case.reliable for case in here) and (key not in own or own[key].reliable)
                 label = (found.title if self.table.text_columns > 1 else found.model) + " UNRELIABLE" * (not reliable)
+                if key in own and any(len(case.standing) != len(own[key].distances) for case in here):
+                    label += f" (line: n={len(own[key].distances)})"
                 points = [(case.budget.eps, case.robust_accuracy.value) for case in here]
                 plotted.setdefault(key, []).append(
                     plots.Series(label, own[key].distances if key in own else (), points)

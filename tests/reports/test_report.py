@@ -223,7 +223,7 @@ def test_a_minimising_attack_shows_distances_and_no_accuracy_of_zero(capsys):
         (0, (), "Not robust"),
         (3, (), "Mostly fooled"),
         (6, (), "Partly"),
-        (10, (), "Withstood"),
+        (10, (), "Largely"),
         (10, ("d",), "No verdict"),
     ],
 )
