@@ -15,6 +15,7 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 
 from flashover.attacks import Attack, Audit, MinimumNorm
+from flashover.datamodules import Table
 from flashover.datamodules.sources import batches_of, open_data
 from flashover.errors import require
 from flashover.evaluation.batches import BatchKeys, Key
@@ -80,8 +81,12 @@ def audit(
         device: Moves the model there. By default a module stays where it is, and a named model goes to a GPU.
         allow_chance_accuracy: Goes on with a model that does no better than guessing.
         progress: Shows a progress bar.
-        **settings: For both attacks, such as `bounds`, `goal`, `levels`, `seed`.
+        **settings: For both attacks, such as `bounds`, `goal`, `levels`, `seed`. A `Table`'s
+            columns keep by default to their range in the file, and to whole numbers if they hold no others.
     """
+    data = open_data(data) if isinstance(data, str | Path) else data
+    if isinstance(data, Table):
+        settings = {"bounds": data.bounds, "whole_columns": data.whole_columns} | settings
     chosen: list[Attack] = [*([] if eps is None else [Audit(eps, norm, **settings)]), *attacks]
     curve = None if curve_samples == 0 else MinimumNorm(norm=norm, **settings)
     chosen += [] if curve is None else [curve]
@@ -90,7 +95,6 @@ def audit(
     require(curve_samples is None or curve_samples >= 0, "curve_samples must be zero or more.")
     require((mean is None) == (std is None), "Give both mean and std, or neither.")
     require(out is not None or not save_examples, "Give `out`, the folder in which to save the examples.")
-    data = open_data(data) if isinstance(data, str | Path) else data
     if isinstance(model, str | Path):
         name, model = name or str(model), open_model(model, normalisation_given=mean is not None)
         device = device or best_device()

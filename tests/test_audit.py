@@ -21,7 +21,8 @@ from flashover.lightning_modules.extraction.victims import load_victim
 from flashover.networks import FlatGenerator
 from flashover.networks.sources import open_model
 from flashover.reports import progress
-from tests.support import Around, exact_distances, linear_problem, only, rows, same_weights
+from flashover.reports.page import Report
+from tests.support import Around, cli, exact_distances, linear_problem, only, rows, same_weights
 
 NETS = """
 from torch import nn
@@ -94,6 +95,38 @@ def test_the_command_takes_a_python_file_and_a_flat_folder_and_shows_the_most_fr
     assert "no labels" in output
     assert "robust accuracy" not in output
     assert Path("audit", "report.html").is_file()
+
+
+def test_a_table_is_attacked_in_its_own_units():
+    ages = [20.5, 35.5, 38.5, 41.5, 60.5]
+    Path("people.csv").write_text("age,label\n" + "".join(f"{age},{int(age > 40)}\n" for age in ages))
+    found = flashover.audit(lambda x: torch.cat([40 - x, x - 40], 1), "people.csv", 3.0)
+    assert found.robust_accuracy.count == 3
+    assert found.distances == pytest.approx([abs(age - 40) for age in ages], rel=0.01)
+
+
+def test_a_checkpoint_that_flashover_did_not_write(model):
+    Path("foreign.py").write_text(
+        "from lightning.pytorch import LightningModule\n"
+        "from flashover.networks import LeNet\n"
+        "class Mine(LightningModule):\n"
+        "    def __init__(self, side: int):\n"
+        "        super().__init__()\n"
+        "        self.net = LeNet((1, side, side))\n"
+        "    def forward(self, x):\n"
+        "        return self.net(x)\n"
+        "    def test_step(self, batch, batch_idx): ...\n"
+    )
+    weights = {f"net.{name}": value for name, value in model.state_dict().items()}
+    torch.save(
+        {"pytorch-lightning_version": "2.6.0", "state_dict": weights, "hyper_parameters": {"side": 28}}, "a.ckpt"
+    )
+    assert same_weights(open_model("foreign.py:Mine@a.ckpt").state_dict(), weights)
+    attack = ["--attacks+=FGSM", "--attacks.eps=8/255", "--max_samples=20", "--name=Ours"]
+    root = cli("test", "--model=foreign.Mine", "--model.side=28", "--ckpt_path=a.ckpt", "--data=MNISTSample", *attack)
+    (found,) = Report([root]).evaluations
+    assert found.title == "Ours on MNISTSample"
+    assert sum(record.clean_correct for record in found.attacks[0].records) >= 18
 
 
 def test_transfer_the_gan_and_extraction_take_the_same_forms(checkpoint):

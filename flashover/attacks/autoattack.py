@@ -44,7 +44,8 @@ class AutoAttack(Attack):
         as_norm(self.norm).check_budget(self.eps, self.domain)
         require(all(isinstance(bound, float) for bound in self.bounds), "AutoAttack takes one range for all values.")
         require(self.untargeted_goal == Classification(), "AutoAttack only seeks a wrong class. Use Audit for a goal.")
-        require(self.levels is None, "AutoAttack does not keep to a grid. Use Audit with `levels`.")
+        limited = self.levels or self.mask is not None or self.fixed_columns or self.whole_columns
+        require(not limited, "AutoAttack keeps to no grid or mask. Use Audit for those.")
         import_extra("pyautoattack", "autoattack")
 
     @property

@@ -45,6 +45,7 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
     add("--size", type=int, help="the side to scale and crop images to, if the model does not say")
     add("--channels", type=int, help="1 for grey images, if the model does not say")
     add("--classes", nargs="+", metavar="NAME", help="the class of each output in order, if the model does not say")
+    add("--label", metavar="COLUMN", help="a CSV file's column of classes")
     add("--bounds", type=number, nargs=2, metavar=("LOW", "HIGH"), help="the range of an input (0 1)")
     return parser.parse_args(arguments)
 
@@ -62,7 +63,7 @@ def run(command: str, arguments: list[str]) -> None:
         return {name: value for name in names if (value := options.pop(name)) is not None}
 
     source, bounds = options.pop("model"), taken("bounds")
-    data = open_data(options.pop("data"), **taken("root", "size", "channels", "classes"))
+    data = open_data(options.pop("data"), **taken("root", "size", "channels", "classes", "label"))
     further = [AutoAttack(options["eps"], options["norm"], **bounds)] if options.pop("autoattack") else []
     model = open_model(source, **taken("weights", "trust"), normalisation_given=options["mean"] is not None)
     options |= {"name": options["name"] or source, "device": options["device"] or best_device()}

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
 
-from flashover.attacks import FGSM, MinimumNorm
+from flashover.attacks import FGSM
 from flashover.callbacks import AttackCallback
 from flashover.errors import InputError
 from flashover.evaluation.batches import BatchKeys, with_entry
@@ -96,10 +96,12 @@ def problem():
 
 def test_a_direct_call_holds_further_inputs_fixed(problem):
     model, inputs, sites, labels, margins, normal = problem
+    distances = margins / normal.norm()
+    eps = float(distances.sort().values[5:7].mean())
     for fixed in ({"site": sites}, [sites]):
-        found = MinimumNorm(effort=0.2)(model, inputs, labels, fixed=fixed)
-        assert torch.allclose(found.distance, margins / normal.norm(), rtol=0.01, atol=1e-3)
-        assert (model(found.adversarial, sites).argmax(1) != labels).all()
+        found = FGSM(eps, "l2")(model, inputs, labels, fixed=fixed)
+        assert torch.equal(found.success, distances < eps)
+        assert torch.equal(model(found.adversarial, sites).argmax(1) != labels, distances < eps)
 
 
 def test_the_callback_holds_further_inputs_fixed_and_saves_the_examples(problem):

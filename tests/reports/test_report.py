@@ -183,6 +183,7 @@ def table(style, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("ignore:Glyph")
 def test_several_models_share_a_table_in_which_text_stays_text(capsys):
     plain, odd = csv.DictReader(table("csv", capsys).splitlines())
     assert (plain["robust accuracy at L∞ 4/255"], plain["reliable at L∞ 4/255"]) == ("0.75", "True")
@@ -195,6 +196,7 @@ def test_several_models_share_a_table_in_which_text_stays_text(capsys):
     assert not set("<[*$\\") & set(odd)
 
 
+@pytest.mark.slow
 def test_the_latex_table_compiles(capsys):
     Path("table.tex").write_text(text := table("latex", capsys), encoding="utf-8")
     assert r"Plain & 4 & 100.0 & 75.0 (30.1--95.4) & 0.15 \\" in text
