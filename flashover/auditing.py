@@ -16,7 +16,10 @@ from torch import nn
 
 from flashover.attacks import Attack, Audit, MinimumNorm
 from flashover.datamodules import Table
+from flashover.datamodules.in_memory import InMemoryData
+from flashover.datamodules.own_data import OwnData
 from flashover.datamodules.sources import batches_of, open_data
+from flashover.datamodules.tensors import Images
 from flashover.errors import require
 from flashover.evaluation.batches import BatchKeys, Key
 from flashover.evaluation.evaluator import Evaluator, feed
@@ -100,7 +103,7 @@ def audit(
         device = device or best_device()
     about = _about(model, data, name, data_name)
     network: Any = model
-    if mean is not None and std is not None and type(data).__module__.startswith("flashover."):
+    if mean is not None and std is not None and isinstance(data, InMemoryData | OwnData | Images):
         network, mean, std = Normalised(network, mean, std), None, None
     device = _placed(network, device)
     batches, wanted = batches_of(data, network), None if out is None else local_path(out)

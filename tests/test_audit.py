@@ -68,6 +68,11 @@ def test_models_and_data_come_in_any_usual_form(form, problem):
     assert flashover.audit(*arguments, eps, curve_samples=0, **options).robust_accuracy.count == 8
 
 
+def test_plain_pixels_are_not_taken_for_normalised_ones(problem):
+    with pytest.raises(InputError, match=r"they lie in \[0, 1\]"):
+        flashover.audit(problem[0], problem[1:3], 0.1, mean=[0.5], std=[0.25])
+
+
 def test_flashovers_own_data_are_normalised_for_the_model(model):
     theirs = Around(model, lambda x: x / 4 + 0.5)
     found = flashover.audit(theirs, MNISTSample(), 0.9, curve_samples=0, max_samples=20, mean=[0.5], std=[0.25])

@@ -32,6 +32,7 @@ class PixelView:
         self._normalise = None if mean is None or std is None else Normalise(mean, std)
         self._held: FixedInputs | None = None
         self._keyword: str | None = None
+        self._seen_normalised = False
         self.model = self._prepared(network)
 
     def pixels(self, inputs: Tensor, bounds: Any) -> Tensor:
@@ -41,6 +42,13 @@ class PixelView:
             inputs.ndim >= 3 and len(self._normalise.mean) in (1, inputs.shape[-3]),
             f"mean and std need one value for each channel of an image, and a batch has shape {tuple(inputs.shape)}.",
         )
+        if not self._seen_normalised:
+            self._seen_normalised = not any(self._normalise.mean) or bool(inputs.min() < 0 or inputs.max() > 1)
+            require(
+                self._seen_normalised,
+                "`mean` and `std` say that the batches are normalised, but they lie in [0, 1]. For plain pixels, leave "
+                "those out and give the model as `flashover.networks.Normalised(model, mean, std)`.",
+            )
         inputs = self._normalise.undo(inputs.to(self._normalise.shift.device))
         clipped = inputs.clamp(*(torch.as_tensor(bound).to(inputs) for bound in bounds))
         return torch.where((inputs - clipped).abs() < 1e-5, clipped, inputs)

@@ -76,6 +76,10 @@ class Progress:
         self._due = self._start + (0 if self._watched else _SECONDS_BEFORE_A_LINE)
         self._drawing, self._closed = threading.Lock(), threading.Event()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as in a process that a Trainer spawns, shows nothing."""
+        return Progress, (False,)
+
     def track(self, name: str, attack: Attack | SpeechAttack) -> Track:
         usual = _USUAL_PASSES[getattr(attack, "eps", None) is None]
         steps = getattr(attack, "steps", None) or getattr(attack, "queries", usual)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flashover import randomness
 from flashover.attacks import PGD
 from flashover.attacks.searches.ascent import ascend, goal_loss
 from flashover.engine.search import Search
@@ -66,7 +67,8 @@ class _FromNearby(PGD):
 
     def search(self, search: Search) -> None:
         rows, space = search.rows(), search.space
-        rows.x = space.project(rows.clean + _START_DEVIATION * torch.randn_like(rows.clean), rows.clean)
+        noise = torch.special.ndtri(randomness.uniform(rows.key, rows.clean.shape[1]).clamp(1e-7, 1 - 1e-7))
+        rows.x = space.project(rows.clean + _START_DEVIATION * noise, rows.clean)
         step_size = self.step_size or 2.5 * (space.eps or 0) / self.steps
         rows = ascend(search, rows, goal_loss(search), self.steps, lambda _: step_size)
         search.submit(rows, rows.x)

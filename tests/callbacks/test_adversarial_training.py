@@ -2,6 +2,7 @@ import copy
 import json
 import math
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from flashover.attacks import FGSM, PGD, FunctionAttack, MinimumNorm
-from flashover.callbacks import AdversarialTraining
+from flashover.callbacks import AdversarialTraining, AttackCallback
 from flashover.errors import InputError
 from flashover.lightning_modules import Victim
 from flashover.metrics import CleanAccuracy, MedianDistance, RobustAccuracy, SuccessRate
@@ -85,6 +86,11 @@ def test_the_budget_warms_up_and_is_exact_under_mixed_precision():
     fit.fit(module := Theirs(net), loader(inputs, labels, 24))
     sizes = [float((seen - inputs).abs().max()) for seen in module.seen]
     assert sizes == pytest.approx([EPS / 3, 2 * EPS / 3, EPS, EPS], abs=1e-6)
+
+
+def test_the_callbacks_can_be_sent_to_a_spawned_process():
+    for callback in (swapping(weight_perturbation=0.01), AttackCallback(FGSM(EPS))):
+        assert pickle.loads(pickle.dumps(callback)).attack == callback.attack
 
 
 def test_on_a_card(gpu):
