@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -67,7 +66,7 @@ class _FromNearby(PGD):
 
     def search(self, search: Search) -> None:
         rows, space = search.rows(), search.space
-        noise = torch.special.ndtri(randomness.uniform(rows.key, rows.clean.shape[1]).clamp(1e-7, 1 - 1e-7))
+        noise = randomness.normal(rows.key, rows.clean.shape[1])
         rows.x = space.project(rows.clean + _START_DEVIATION * noise, rows.clean)
         step_size = self.step_size or 2.5 * (space.eps or 0) / self.steps
         rows = ascend(search, rows, goal_loss(search), self.steps, lambda _: step_size)
