@@ -299,9 +299,11 @@ class BudgetAttack(Attack):
             samples.clean, samples.anchor = inputs.view(len(inputs), -1), labels.clone().view(len(inputs), -1)
             samples.key = randomness.sample_keys(seed, torch.arange(len(inputs), device=inputs.device))
             samples.needed, samples.scale = samples.full(0), samples.full(10)
-            if loss is not None or self.ranks_classes:
+            if loss is not None or self.ranks_classes or not goal.has_classes:
                 scores = subject.scores(inputs, subject.networks.coarse)
                 samples.clean_logits = scores.chunk(2, 1)[0] if subject.has_two_scores else scores
+            if not goal.has_classes:
+                samples.anchor = goal.anchors(labels, samples.clean_logits, "labels")
             if free is not None:
                 samples.free = free
             policy = HighestLoss(samples, self.space.like(inputs, free), loss)

@@ -91,6 +91,12 @@ def test_each_goal_runs_in_graphs_on_a_card(problem, gpu):
     assert gpu.failed_captures == 0
 
 
+def test_perturb_reads_labels_as_the_goal_does():
+    goal, model, inputs, _, exact = embedding_problem()
+    moved = PGD(1.1 * float(exact.max()), "l2", goal=goal).perturb(model, inputs, torch.arange(6))
+    assert (torch.cosine_similarity(model(moved), model(inputs)) < 0.8).all()
+
+
 def test_targets_are_reached():
     model, inputs, _ = linear_problem(classes=4, samples=4)
     weight, logits = model[1].weight.detach().double().numpy(), model(inputs).detach()

@@ -38,8 +38,10 @@ class VerdictSchedule:
     least_tracking: float = 0.003
     # How far tilts favour the places where the estimate is large already.
     focus: float = 1.0
-    # The share of each halving of the resolution in the tilts, over that of the one before.
-    coarseness: float = 0.7
+    # The share of each halving of the resolution in the tilts, over that of the one before. Coarse and fine noise take
+    # turns in the race, and the tilts follow the winner, since undefended deep networks have the finer gradients.
+    coarseness: tuple[float, float] = 0.7, 0.35
+    race_coarseness: tuple[float, float] = 1.5, 0.4
     finest: float = 0.5
     # In L∞, values of the estimate above this many times their mean size use the whole radius.
     softness: tuple[float, float] = 1.0, 0.15
@@ -66,6 +68,7 @@ class Rays(Trajectories):
     low: Tensor
     high: Tensor
     focus: Tensor
+    coarseness: Tensor
 
 
 def _shape_linf(normal: Tensor, softness: float) -> Tensor:
@@ -107,7 +110,7 @@ class _VerdictSearch:
         rows.normal, rows.found = torch.zeros_like(rows.clean), rows.full(0).bool()
         rows.radius, rows.answers = rows.full(_SCHEDULE.first_radius) * self.widest, rows.full(_SCHEDULE.head_start)
         rows.low = rows.high = rows.radius
-        rows.focus = torch.ones_like(rows.clean)
+        rows.focus, rows.coarseness = torch.ones_like(rows.clean), rows.full(_SCHEDULE.coarseness[0])
         rows = self._race(rows, min(_SCHEDULE.race, max(1, queries // 4)))
         (first, last), due = _SCHEDULE.softness, queries
         for remaining in range(_SCHEDULE.rounds, 0, -1):
@@ -140,10 +143,12 @@ class _VerdictSearch:
 
     def _race(self, rows: Rays, steps: int) -> Rays:
         def step(r: Rays) -> None:
-            proposal = direction(self._noise(r, 1.5))
+            coarse = r.age % 2 == 0
+            proposal = direction(self._noise(r, torch.where(coarse, *_SCHEDULE.race_coarseness)))
             radius = torch.where(r.found, _SCHEDULE.shrinkage * r.radius, r.radius)
             fooled = self._fools(r, proposal, radius)
             r.normal, r.found = choose(fooled, proposal, r.normal), r.found | fooled
+            r.coarseness = torch.where(fooled, torch.where(coarse, *_SCHEDULE.coarseness), r.coarseness)
             grown = (_SCHEDULE.growth * r.radius).minimum(self.widest)
             r.radius = torch.where(fooled, radius, torch.where(r.found, r.radius, grown))
 
@@ -151,7 +156,7 @@ class _VerdictSearch:
 
     def _track(self, rows: Rays, steps: int) -> Rays:
         def step(r: Rays) -> None:
-            tilt = self._noise(r, _SCHEDULE.coarseness).mul_(r.focus)
+            tilt = self._noise(r, r.coarseness).mul_(r.focus)
             tilt = direction(tilt.addcmul_(dot(tilt, r.normal), r.normal, value=-1))
             answer = 2 * self._fools(r, r.normal.add(tilt, alpha=_SCHEDULE.tilt), r.radius).to(tilt.dtype) - 1
             r.normal = direction(r.normal.addcmul(answer * r.answers.rsqrt(), tilt))
@@ -200,7 +205,7 @@ class _VerdictSearch:
         power = power / power.mean((2, 3), keepdim=True).clamp_min(TINY)
         return ((power + 0.2) ** (_SCHEDULE.focus / 2)).expand_as(planes).flatten(1)
 
-    def _noise(self, rows: Rays, coarseness: float) -> Tensor:
+    def _noise(self, rows: Rays, coarseness: Tensor) -> Tensor:
         """For images, a sum over resolutions, since the gradients of most models are smooth."""
         key, shape = randomness.derive(rows.key, rows.age), self.search.shape
         if len(shape) < 2:
@@ -211,9 +216,7 @@ class _VerdictSearch:
             size = -(-height >> level), -(-width >> level)
             drawn = randomness.uniform(randomness.derive(key, level), channels * size[0] * size[1]) - 0.5
             drawn = drawn.view(-1, channels, *size).to(rows.clean.dtype)
-            share = coarseness**level * (_SCHEDULE.finest if level == 0 else 1)
-            noise = (
-                drawn * share if noise is None else F.interpolate(noise, size, mode="bilinear").add_(drawn, alpha=share)
-            )
+            share = coarseness[..., None, None] ** level * (_SCHEDULE.finest if level == 0 else 1)
+            noise = drawn * share if noise is None else F.interpolate(noise, size, mode="bilinear").add_(drawn * share)
         assert noise is not None
         return rows.masked(noise.flatten(1))
