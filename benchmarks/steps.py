@@ -1,4 +1,7 @@
-"""PGD on the fast path, with `fast=False` and in adv-lib, on a budget so small that every sample takes every step."""
+"""PGD on the fast path, with `fast=False` and in adv-lib, on a budget so small that every sample takes every step.
+
+The set-up is left out, and each time is the lesser of two.
+"""
 
 import argparse
 from functools import partial
@@ -19,7 +22,7 @@ _STEPS = 20
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--zoo", type=Path, help="adds the small models of this folder")
-    parser.add_argument("--images", type=int, default=8, help="how many at 224 pixels")
+    parser.add_argument("--images", type=int, default=2, help="how many at 224 pixels")
     options = parser.parse_args()
     models = [("FCNet", FCNet, (2048, 1, 28, 28))]
     for name, count in _SMALL.items() if options.zoo else ():
@@ -30,12 +33,17 @@ def main() -> None:
     harness.header("model (n)", "ms a step and image", "over `fast=False`", "over adv-lib")
     for name, build, shape in models:
         model, inputs = build().eval().requires_grad_(False), torch.rand(shape)
-        model(inputs[:2].clone().requires_grad_()).sum().backward()
-        case, attack = harness.Case(name, model, inputs, model(inputs).argmax(1)), PGD(1e-7, steps=_STEPS)
-        fast, plain = (harness.timed_here(partial(attack, PreparedModel(model, on), inputs))[1] for on in (True, False))
-        peer = harness.run_peer(peers.pgd(attack.eps, _STEPS)["adv-lib"], case, "linf").seconds
-        each = 1000 * fast / _STEPS / len(inputs)
-        harness.row(f"`{name}` ({len(inputs)})", f"{each:.3g}", f"{plain / fast:.2f}×", f"{peer / fast:.2f}×")
+        attack, labels = PGD(1e-7, steps=_STEPS), model(inputs).argmax(1)
+        fast, plain = PreparedModel(model), PreparedModel(model, fast=False)
+        fast.tune_now(inputs)
+        for prepared in (fast, plain):
+            PGD(attack.eps, steps=1)(prepared, inputs)
+        runs = [partial(attack, prepared, inputs) for prepared in (fast, plain)]
+        runs.append(partial(peers.pgd(attack.eps, _STEPS)["adv-lib"], model, inputs, labels))
+        # Ours also makes the clean pass and the referee's, which the peer is spared.
+        seconds = torch.tensor([[harness.timed_here(run)[1] for run in runs] for _ in range(2)]).amin(0)
+        each, (_, over_plain, over_peer) = 1000 * seconds[0] / _STEPS / len(inputs), seconds / seconds[0]
+        harness.row(f"`{name}` ({len(inputs)})", f"{each:.3g}", f"{over_plain:.2f}×", f"{over_peer:.2f}×")
 
 
 if __name__ == "__main__":

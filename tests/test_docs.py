@@ -1,7 +1,11 @@
 import re
 
 import pytest
+import torch
 
+from flashover.attacks.trial import Trial
+from flashover.goals import Classification
+from flashover.networks.outputs import LogitReader
 from tests.support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -13,12 +17,32 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("speech" in n)) for n in EXAMPLES])
-def test_each_example_runs_and_prints_or_checks_something(name, model, digits, capsys):
-    exec(EXAMPLES[name], {"__name__": __name__, "model": model, "inputs": digits[0], "labels": digits[1]})
-    assert "assert" in EXAMPLES[name] or capsys.readouterr().out
+def test_each_example_checks_itself_or_fools_its_model(name, model, digits, monkeypatch):
+    """An example with no assertion must run an attack, and the model itself must confirm what that reports."""
+    attack, fooled = Trial.__call__, []
+
+    def confirmed(trial, given, inputs, labels, targets, *more):
+        result, network = attack(trial, given, inputs, labels, targets, *more), getattr(given, "model", given)
+        if trial.goal == Classification():
+            with torch.no_grad():
+                answers = LogitReader()(network.eval(), result.adversarial).argmax(1)
+            assert torch.equal(answers != result.labels if targets is None else answers == targets, result.success)
+        fooled.append(bool((result.success & result.clean_correct).any()))
+        return result
+
+    if "assert" not in EXAMPLES[name]:
+        monkeypatch.setattr(Trial, "__call__", confirmed)
+    inputs, labels = (part[:16] for part in digits)
+    exec(EXAMPLES[name], {"__name__": __name__, "model": model, "inputs": inputs, "labels": labels})
+    assert "assert" in EXAMPLES[name] or any(fooled)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+    for file, anchor in links:
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings], file

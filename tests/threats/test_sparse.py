@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flashover.attacks import APGD, FGSM, PGD, Audit, MinimumNorm, Patch, PreparedModel, Square
+from flashover.attacks import APGD, FGSM, PGD, Audit, MinimumNorm, Patch, Square
 from flashover.errors import InputError
 from flashover.threats import L0
 from tests.support import Around, linear_problem
@@ -34,7 +34,7 @@ def least_l1(lead, gains, room):
 
 
 def without_gradients(model):
-    return PreparedModel(Around(model, after=lambda z: z.detach()), without=["surrogates"])
+    return Around(model, after=lambda z: z.detach())
 
 
 @pytest.mark.parametrize("levels", [None, 256])
@@ -93,9 +93,10 @@ def test_the_referee_refuses_two_patches():
 @pytest.mark.slow
 def test_a_model_without_gradients_is_broken_as_well():
     model, inputs, breakable = patch_problem()
-    assert torch.equal(Patch(2)(without_gradients(model), inputs).success, breakable)
+    assert torch.equal(Patch(2, without=["surrogates"])(without_gradients(model), inputs).success, breakable)
     model, inputs, lead, gains, _ = problem()
-    assert (MinimumNorm("l0")(without_gradients(model), inputs).distance <= fewest(gains.sum(1), lead) + 1).all()
+    least = MinimumNorm("l0", without=["surrogates"])(without_gradients(model), inputs)
+    assert (least.distance <= fewest(gains.sum(1), lead) + 1).all()
 
 
 @pytest.mark.slow
