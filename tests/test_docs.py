@@ -5,7 +5,6 @@ import torch
 
 from flashover.attacks.trial import Trial
 from flashover.goals import Classification
-from flashover.networks.outputs import LogitReader
 from tests.support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -16,7 +15,10 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("speech" in n)) for n in EXAMPLES])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(("README", "speech", "attacks"))) for n in EXAMPLES],
+)
 def test_each_example_checks_itself_or_fools_its_model(name, model, digits, monkeypatch):
     """An example with no assertion must run an attack, and the model itself must confirm what that reports."""
     attack, fooled = Trial.__call__, []
@@ -25,15 +27,15 @@ def test_each_example_checks_itself_or_fools_its_model(name, model, digits, monk
         result, network = attack(trial, given, inputs, labels, targets, *more), getattr(given, "model", given)
         if trial.goal == Classification():
             with torch.no_grad():
-                answers = LogitReader()(network.eval(), result.adversarial).argmax(1)
+                output = torch.as_tensor((network.eval() if hasattr(network, "eval") else network)(result.adversarial))
+            answers = output.argmax(1) if output.ndim == 2 else output
             assert torch.equal(answers != result.labels if targets is None else answers == targets, result.success)
         fooled.append(bool((result.success & result.clean_correct).any()))
         return result
 
     if "assert" not in EXAMPLES[name]:
         monkeypatch.setattr(Trial, "__call__", confirmed)
-    inputs, labels = (part[:16] for part in digits)
-    exec(EXAMPLES[name], {"__name__": __name__, "model": model, "inputs": inputs, "labels": labels})
+    exec(EXAMPLES[name], {"__name__": __name__, "model": model, "inputs": digits[0], "labels": digits[1]})
     assert "assert" in EXAMPLES[name] or any(fooled)
 
 

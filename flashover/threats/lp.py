@@ -41,6 +41,10 @@ class Linf(Norm):
     def project(self, delta: Tensor, radius: Tensor | float) -> Tensor:
         return capped(delta, radius)
 
+    def project_in_box(self, x: Tensor, clean: Tensor, domain: Domain, radius: Tensor | float) -> Tensor:
+        # In place, since on a small network these passes over the pixels take as long as the model's.
+        return domain.clip_((x - clean).clamp_(-radius, radius).add_(clean))  # type: ignore[arg-type]
+
     def random_point(self, key: Tensor, features: int) -> Tensor:
         return 2 * randomness.uniform(key, features) - 1
 

@@ -76,7 +76,11 @@ def ascend(
         r.highest_loss = torch.maximum(r.highest_loss, value)
         if momentum:
             r.momentum = gradient = direction(gradient).lerp(r.momentum, momentum)
-        r.x = space.project((space.heading(gradient, r.x) * step_size(r.age)).add_(r.x), r.clean)
+        heading, size = space.heading(gradient, r.x), step_size(r.age)
+        moved = (
+            r.x.addcmul(heading, size.to(heading.dtype)) if isinstance(size, Tensor) else r.x.add(heading, alpha=size)
+        )
+        r.x = space.project(moved, r.clean)
 
     rows = Ascents.of(start)
     rows.highest_loss = rows.full(-torch.inf)
