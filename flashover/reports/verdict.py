@@ -11,7 +11,12 @@ from flashover.reports.units import distance_text
 
 # The least share of its clean accuracy that a model must keep for each verdict.
 _VERDICTS = ((0.9, "Largely robust"), (0.5, "Partly robust"), (0.1, "Mostly fooled"), (0, "Not robust"))
-_POWERS = {"linf": "change each input value by up to {}", "l0": "change up to {} input values"}
+_POWERS = {
+    "linf": "change each input value by up to {}",
+    "l0": "change up to {} pixels or features",
+    "l0-values": "change up to {} input values",
+    "patch": "paint a patch up to {} pixels a side",
+}
 
 
 class Finding(NamedTuple):
@@ -46,7 +51,7 @@ def verdict(found: Evaluation, cases: Sequence[WorstCase], unsearched: Sequence[
 
 def _at_budget(case: WorstCase, clean: float, labelled: bool) -> Finding:
     budget, share = case.budget, case.robust_accuracy
-    power = _POWERS.get(budget.norm, f"change an input by an {norm_name(budget.norm)} distance of up to {{}}")
+    power = _POWERS.get(budget.norm, f"change an input by up to {{}} in the {norm_name(budget.norm)} norm")
     kept = "gets {} right" if labelled else "keeps its answer on {}"
     low, high = share.interval
     explanation = (
