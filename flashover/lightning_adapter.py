@@ -144,6 +144,12 @@ def tensorboards(trainer: Trainer) -> list[Any]:
     return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
 
 
+def add_summaries(trainer: Trainer, summaries: tuple[Any, ...]) -> None:
+    for board in tensorboards(trainer):
+        for summary in summaries:
+            board._get_file_writer().add_summary(summary)  # reopens a writer that an earlier stage closed
+
+
 def log_folder(trainer: Trainer) -> Path:
     """The logger's folder, or the root if it has none on this file system. Every rank must call this."""
     folder = trainer.log_dir

@@ -30,9 +30,7 @@ def log_hyperparameters(
     figures = ("clean_accuracy", "robust_accuracy", "median_distance")
     metrics = [f"{stage}/{name}/{figure}" for name in attacks for figure in figures]
     metrics = ["hp_metric", *(metrics or ["val/accuracy", "val/robust_accuracy"])]
-    for board in adapter.tensorboards(trainer):
-        for summary in hparams(plain, dict.fromkeys(metrics, 0.0)):
-            board.file_writer.add_summary(summary)
+    adapter.add_summaries(trainer, hparams(plain, dict.fromkeys(metrics, 0.0)))
 
 
 def _flat(name: str, value: Any) -> dict[str, Any]:

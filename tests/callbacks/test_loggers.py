@@ -45,6 +45,12 @@ def test_tensorboard_gets_the_summary_table_and_the_hyperparameters():
     assert settings.hparams["width"].number_value == 3
 
 
+def test_a_trainer_attacks_again_after_closing_its_tensorboard():
+    tester = attacked(True)
+    tester.test(Theirs(), tester.test_dataloaders, verbose=False)
+    assert [event.value for event in board(tester.log_dir).Scalars(METRIC)] == [0.75, 0.75]
+
+
 def test_csv():
     attacked(CSVLogger("."))
     assert float(rows(only(".", "metrics.csv"))[0][METRIC]) == 0.75
