@@ -97,6 +97,7 @@ def test_perturb_reads_labels_as_the_goal_does():
     assert (torch.cosine_similarity(model(moved), model(inputs)) < 0.8).all()
 
 
+@pytest.mark.slow
 def test_targets_are_reached():
     model, inputs, _ = linear_problem(classes=4, samples=4)
     weight, logits = model[1].weight.detach().double().numpy(), model(inputs).detach()

@@ -31,6 +31,7 @@ def test_a_tensor_an_array_and_a_list_are_the_same_answer():
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.slow
 def test_a_good_surrogate_saves_queries_and_a_bad_one_costs_few():
     model, ask, inputs, labels = problem(shape=(1, 12, 12))
     near, unlike = copy.deepcopy(model), linear_problem(2, shape=(1, 12, 12), seed=1)[0]

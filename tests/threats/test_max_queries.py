@@ -82,6 +82,7 @@ def test_the_size_of_the_batch_costs_a_sample_nothing():
     assert torch.equal(few.queries, many.queries[:9])
 
 
+@pytest.mark.slow
 def test_a_limit_holds_on_a_card(gpu):
     model, inputs, labels = marked_problem()
     result = Audit(0.01, max_queries=40)(model.cuda(), inputs.cuda(), labels.cuda())
