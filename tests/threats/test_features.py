@@ -112,7 +112,10 @@ def table(samples=60):
     return layer, inputs, labels, layer.weight[1 - labels] - layer.weight[labels]
 
 
-@pytest.mark.parametrize("make", [FGSM, PGD, APGD, pytest.param(Audit, marks=pytest.mark.slow), lambda eps, **k: Square(eps, queries=60, **k)])
+@pytest.mark.parametrize(
+    "make",
+    [FGSM, PGD, APGD, pytest.param(Audit, marks=pytest.mark.slow), lambda eps, **k: Square(eps, queries=60, **k)],
+)
 @pytest.mark.parametrize(
     ("columns", "reach"),
     [({}, BUDGET), ({"whole_columns": [0], "fixed_columns": [-1]}, torch.tensor([2, 5e3, 0.05, 0]))],
