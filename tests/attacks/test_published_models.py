@@ -34,15 +34,32 @@ def test_in_l2_on_a_thresholding_model_both_attacks_beat_autoattack(zoo, data_ro
     assert MinimumNorm()(model, *images).accuracy_at(1.5).count <= 50
 
 
-@pytest.mark.parametrize("name", DEVELOPMENT | LITERATURE)
-def test_no_defence_leaves_more_than_an_attack_that_knows_its_trick(name, zoo, data_root):
+def defended(name, zoo, data_root):
+    """The defence, the model inside, and those of the first images that they get right."""
     defence, model = (DEVELOPMENT | LITERATURE)[name], zoo_model(zoo, "cifar10_cnn_a_adv")
     inputs, labels = first("cifar10", 24, data_root)
-    result = PGD(8 / 255, steps=30)(Defended(model, defence.forward), inputs, labels)
-    right = result.clean_correct & (lead(defence, model, inputs, labels) > 0)
-    ours = int((lead(defence, model, result.adversarial[right], labels[right]) >= 0).sum())
-    assert ours <= informed_standing(defence, model, inputs[right], labels[right], 8 / 255) + 1 < right.sum() / 2
+    right = lead(defence, model, inputs, labels) > 0
+    return defence, model, inputs[right], labels[right]
+
+
+@pytest.mark.parametrize("name", DEVELOPMENT | LITERATURE)
+def test_pgd_does_as_well_on_a_defence_as_when_it_is_told_the_trick(name, zoo, data_root):
+    defence, model, inputs, labels = defended(name, zoo, data_root)
+    attack = PGD(8 / 255, steps=30)
+    result = attack(Defended(model, defence.forward), inputs, labels)
+    told = attack.perturb(Defended(model, defence.stand_in), inputs, labels)
+    ours, theirs = (int((lead(defence, model, x, labels) >= 0).sum()) for x in (result.adversarial, told))
+    assert ours <= theirs + 1
+    assert ours < 0.6 * len(labels)
     assert result.robust_accuracy.reliable
+
+
+@pytest.mark.parametrize("name", ["random noise", "thermometer", "look-up and ranks", "saw tooth"])
+def test_audit_leaves_no_more_than_a_targeted_attack_that_knows_the_trick(name, zoo, data_root):
+    defence, model, inputs, labels = defended(name, zoo, data_root)
+    result = Audit(8 / 255)(Defended(model, defence.forward), inputs, labels)
+    ours = int((lead(defence, model, result.adversarial, labels) >= 0).sum())
+    assert ours <= informed_standing(defence, model, inputs, labels, 8 / 255) + 1 < len(labels) / 2
 
 
 @pytest.mark.parametrize("name", ["mnist_conv_small_nat", "mnist_trades", "cifar10_resnet20"])

@@ -132,7 +132,7 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
     process = start(
         *arguments, *QUIET, "--trainer.strategy=ddp", "--trainer.devices=2", "--trainer.default_root_dir=killed"
     )
-    wait_for("killed", "*.v3.pt", process)
+    wait_for("killed", "*.v[0-9].pt", process)
     for second_rank in psutil.Process(process.pid).children():
         second_rank.kill()
     process.communicate(timeout=120)
@@ -145,7 +145,7 @@ def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint)
 def test_sigterm_saves_and_exits_143(command, checkpoint):
     arguments = {"fit": ["--config=demo/victim"], "test": [f"--ckpt_path={checkpoint}", *many_digits(3000)]}[command]
     process = start(command, *arguments, *QUIET, "--trainer.default_root_dir=run")
-    saved = {"fit": "last.ckpt", "test": "*.v3.pt"}[command]
+    saved = {"fit": "last.ckpt", "test": "*.v[0-9].pt"}[command]
     wait_for("run", saved, process)
     process.send_signal(signal.SIGTERM)
     output, _ = process.communicate(timeout=60)
@@ -179,7 +179,7 @@ def test_sigterm_ends_two_ranks_of_which_one_has_finished(busy_rank, to_all):
     model = f"--model.network={__name__}.Uneven", f"--model.network.busy_rank={busy_rank}"
     attack = "--data=Arrays", "--data.root=zeros.npz", "--attacks+=PGD", "--attacks.eps=0.01", "--attacks.steps=1000"
     process = start("test", *model, *attack, *QUIET, "--trainer.strategy=ddp", "--trainer.devices=2")
-    wait_for(".", "*.v3.pt", process)
+    wait_for(".", "*.v[0-9].pt", process)
     time.sleep(1)  # for the rank that has finished to reach its wait
     others = psutil.Process(process.pid).children()
     for rank in [process, *others[: len(others) * to_all]]:
@@ -187,7 +187,7 @@ def test_sigterm_ends_two_ranks_of_which_one_has_finished(busy_rank, to_all):
     output, _ = process.communicate(timeout=60)  # which also waits for the other rank to close the pipe
     assert process.returncode == 143, output
     assert "Traceback" not in output
-    assert any(Path().rglob("*.v3.pt"))
+    assert any(Path().rglob("*.v[0-9].pt"))
 
 
 @pytest.mark.slow
