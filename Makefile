@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= data
-PYTEST ?=
 
 .PHONY: demo test lint gpu
 
 demo: .venv/.installed
 	$(BIN)/flashover demo
 
+# A process for each core gets more done than a thread for each, on networks this small.
 test: .venv/.installed
-	$(BIN)/pytest -q $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ from tests.support import needs_cuda, trainer
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "longest" not in item.keywords)
     for item in items:
         if any(mark == needs_cuda.mark for mark in item.iter_markers("skipif")):
             item.add_marker(pytest.mark.gpu)

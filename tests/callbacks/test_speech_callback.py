@@ -89,6 +89,7 @@ def test_without_the_extra_images_work_and_speech_says_what_to_install():
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_saved_wav_fools_the_stock_wav2vec2_pipeline(data_root):
     from transformers import pipeline
 

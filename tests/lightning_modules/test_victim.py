@@ -186,6 +186,7 @@ def test_adversarial_training_recovers_from_a_full_memory_or_says_what_to_lower(
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_mnist_recipe_reaches_99_percent(data_root):
     last = only(cli("fit", "--config=mnist/victim", f"--data.root={data_root}"), "last.ckpt")
     tested = cli("test", f"--ckpt_path={last}", root="tested")
