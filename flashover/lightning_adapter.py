@@ -2,12 +2,14 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
@@ -31,6 +33,10 @@ def set_up(trainer: Trainer) -> None:
 
 def _note_sigterm(trainer: Trainer, number: int, frame: object) -> None:
     if not trainer.received_sigterm and trainer.strategy.launcher is not None:
+        # It would kill this rank, perhaps halfway through saving, as soon as another had exited with 143.
+        for thread in threading.enumerate():
+            if isinstance(thread, _ChildProcessObserver):
+                thread._child_processes = []
         trainer.strategy.launcher.kill(signal.SIGTERM)
     trainer._signal_connector.received_sigterm = True
 
