@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard.summary import hparams
 
 from flashover import lightning_adapter as adapter
@@ -17,9 +16,9 @@ def log_hyperparameters(
     trainer: Trainer, module: LightningModule, attacks: Mapping[str, Settings], model: Description | None = None
 ) -> None:
     """Call it from `setup`: TensorBoard reads only a run's first table, and Lightning writes one just after."""
-    if not any(isinstance(logger, TensorBoardLogger) for logger in trainer.loggers):
+    if not adapter.tensorboards(trainer):
         return
-    data, stage = adapter.datamodule(trainer), "test" if trainer.testing else "val"
+    data, stage = adapter.datamodule(trainer), adapter.stage_name(trainer)
     described = {name: attack.identity() for name, attack in attacks.items()}
     described |= {"model": model or describe(getattr(module, "network", module))}
     described |= {} if data is None else {"data": describe(data)}
