@@ -21,27 +21,29 @@ class VGG16(ImageClassifier):
     Args:
         input_shape: Channels, height and width.
         classes: The number of outputs.
+        width: The channels of the first stage; the last has eight times as many.
     """
 
-    def __init__(self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10) -> None:
+    def __init__(self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10, width: int = 64) -> None:
         super().__init__(input_shape, classes)
-        self.layers, before = nn.Sequential(), input_shape[0]
-        for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
-            self.layers.extend([conv_norm(width if n else before, width) for n in range(depth)])
+        self.width, self.layers, before = width, nn.Sequential(), input_shape[0]
+        for times, depth in ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3)):
+            after = times * width
+            self.layers.extend([conv_norm(after if n else before, after) for n in range(depth)])
             self.layers.append(nn.MaxPool2d(2, ceil_mode=True))
-            before = width
+            before = after
         self.layers.extend(_head(before, classes))
 
 
 class Inception(nn.Module):
-    def __init__(self, before: int, one: int, three: tuple[int, int], five: tuple[int, int], pooled: int) -> None:
+    def __init__(self, before: int, one: int, to_three: int, three: int, to_five: int, five: int, pooled: int) -> None:
         super().__init__()
-        self.after = one + three[1] + five[1] + pooled
+        self.after = one + three + five + pooled
         self.branches = nn.ModuleList(
             [
                 conv_norm(before, one, 1),
-                nn.Sequential(conv_norm(before, three[0], 1), conv_norm(*three, 3)),
-                nn.Sequential(conv_norm(before, five[0], 1), conv_norm(*five, 5)),
+                nn.Sequential(conv_norm(before, to_three, 1), conv_norm(to_three, three, 3)),
+                nn.Sequential(conv_norm(before, to_five, 1), conv_norm(to_five, five, 5)),
                 nn.Sequential(nn.MaxPool2d(3, 1, 1), conv_norm(before, pooled, 1)),
             ]
         )
@@ -51,15 +53,15 @@ class Inception(nn.Module):
 
 
 _INCEPTION_STAGES = (
-    ((64, (96, 128), (16, 32), 32), (128, (128, 192), (32, 96), 64)),
+    ((64, 96, 128, 16, 32, 32), (128, 128, 192, 32, 96, 64)),
     (
-        (192, (96, 208), (16, 48), 64),
-        (160, (112, 224), (24, 64), 64),
-        (128, (128, 256), (24, 64), 64),
-        (112, (144, 288), (32, 64), 64),
-        (256, (160, 320), (32, 128), 128),
+        (192, 96, 208, 16, 48, 64),
+        (160, 112, 224, 24, 64, 64),
+        (128, 128, 256, 24, 64, 64),
+        (112, 144, 288, 32, 64, 64),
+        (256, 160, 320, 32, 128, 128),
     ),
-    ((256, (160, 320), (32, 128), 128), (384, (192, 384), (48, 128), 128)),
+    ((256, 160, 320, 32, 128, 128), (384, 192, 384, 48, 128, 128)),
 )
 
 
@@ -69,16 +71,17 @@ class GoogLeNet(ImageClassifier):
     Args:
         input_shape: Channels, height and width.
         classes: The number of outputs.
+        width: The channels of the first block's 1×1 branch; every layer is scaled with it.
     """
 
-    def __init__(self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10) -> None:
+    def __init__(self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10, width: int = 64) -> None:
         super().__init__(input_shape, classes)
-        self.layers, before = nn.Sequential(conv_norm(input_shape[0], 192)), 192
+        self.width, self.layers, before = width, nn.Sequential(conv_norm(input_shape[0], 3 * width)), 3 * width
         for number, stage in enumerate(_INCEPTION_STAGES):
             if number:
                 self.layers.append(nn.MaxPool2d(3, 2, 1))
             for widths in stage:
-                self.layers.append(block := Inception(before, *widths))
+                self.layers.append(block := Inception(before, *(-(-published * width // 64) for published in widths)))
                 before = block.after
         self.layers.extend(_head(before, classes))
 
