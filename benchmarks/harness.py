@@ -5,7 +5,9 @@ import importlib.util
 import json
 import math
 import platform
+import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from flashover.datamodules import CIFAR10, MNIST
 from flashover.networks import load_network
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+RESULTS = Path(__file__).parent.parent / "docs" / "results"
 ORDER = {"l2": 2, "linf": math.inf, "l1": 1}
 
 
@@ -51,8 +54,14 @@ class Run:
         return float(self.distances.isfinite().float().mean())
 
 
+def writing(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--write", action="store_true", help="put the tables into docs/results")
+    return parser
+
+
 def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+    parser = writing(description)
     parser.add_argument("--data", required=True, help="the root of MNIST and CIFAR-10")
     parser.add_argument("--zoo", type=Path, help="a folder with manifest.json, and third_party.py with load(name)")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -92,9 +101,13 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
 
 
 def hardware(device: str) -> str:
-    name = torch.cuda.get_device_name() if device.startswith("cuda") else platform.processor() or platform.machine()
-    name += f" with {torch.backends.cpu.get_cpu_capability()}" if device == "cpu" else ""
-    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    if device.startswith("cuda"):
+        return f"one {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    facts = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", facts.read_text()) if facts.exists() else None
+    cpu = f"{named[1] if named else platform.processor()} with {torch.backends.cpu.get_cpu_capability()}"
+    threads = torch.get_num_threads()
+    return f"{'one thread' if threads == 1 else f'{threads} threads'} ({cpu}), torch {torch.__version__}"
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -154,8 +167,27 @@ def header(*columns: str) -> None:
     row(*["---"] * len(columns))
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells), "|", flush=True)
+def row(*cells: object) -> str:
+    line = "| " + " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells) + " |"
+    print(line, flush=True)
+    return line
+
+
+def table(
+    page: str, name: str, columns: Sequence[str], rows: Iterable[Sequence[object]], footer: Callable[[], str] = str
+) -> None:
+    """Prints each row as it comes.
+
+    Under `--write` the table also replaces what stands between `<!-- name -->` and `<!-- /name -->` on that page of
+    results, followed by the footer and the hardware.
+    """
+    lines = [row(*columns), row(*["---"] * len(columns)), *(row(*cells) for cells in rows)]
+    print(f"\n{footer()}\n")
+    if "--write" in sys.argv:
+        measured = f"{footer()} Measured on {hardware('cuda' if torch.cuda.is_initialized() else 'cpu')}.".strip()
+        path, opening, closing = RESULTS / f"{page}.md", f"<!-- {name} -->", f"<!-- /{name} -->"
+        before, rest = path.read_text().split(opening)
+        path.write_text("\n".join([before + opening, "", *lines, "", measured, "", closing + rest.split(closing)[1]]))
 
 
 def geometric_mean(values: Iterable[float]) -> str:
