@@ -1,11 +1,12 @@
-# The published generator, loss and optimizers, with LeNet.
+# The published generator, loss, budget and optimizers, with LeNet. The penalty's weight belongs to this budget:
+# at 8/255 it outweighs the classifier's gradient, and the generator collapses unless alpha shrinks in proportion.
 model:
   class_path: AdvExGAN
   init_args:
     network: {class_path: LeNet}
     generator: {class_path: FlatGenerator}
     mode: joint
-    eps: 8/255
+    eps: 51/255
     loss: likelihood
     alpha: 0.01
     p: 4
