@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import nn
@@ -51,6 +52,7 @@ def audit(
     input_key: Key | None = None,
     label_key: Key | None = None,
     fixed_keys: Sequence[Key] | None = None,
+    mask_key: Key | None = None,
     name: str | None = None,
     data_name: str | None = None,
     out: str | Path | None = None,
@@ -68,7 +70,7 @@ def audit(
         eps: The budget. Without one there is only the curve.
         norm: How a perturbation is measured.
         curve_samples: How many samples give the curve, each for hundreds of passes; 0 for none. By default all if
-            there is no `eps`, and otherwise the first 200, or 8 for a large model on a CPU.
+            there is no `eps`, and otherwise the first 200, 8 for a large model on a CPU, or none under `max_queries`.
         attacks: Further attacks to run, such as `AutoAttack`.
         max_samples: Attacks only the first samples; None for all.
         mean: For a model that takes normalised images, what is subtracted from each channel. Your own batches are
@@ -77,6 +79,7 @@ def audit(
         input_key: The key or position of the inputs in a batch, where that cannot be told.
         label_key: That of the labels.
         fixed_keys: Those of the model's further arguments, in order, which are held fixed.
+        mask_key: The entry that is true where each sample may change; by default one called `attack_mask`.
         name: What the report calls the model.
         data_name: What it calls the data.
         out: A new folder for the records, beside which a run that is cut short keeps its work.
@@ -87,7 +90,11 @@ def audit(
         **settings: For both attacks, such as `bounds`, `goal`, `levels`, `seed`. A `Table`'s
             columns keep by default to their range in the file, and to whole numbers if they hold no others.
     """
-    data = open_data(data) if isinstance(data, str | Path) else data
+    data = open_data(data, settings.get("goal")) if isinstance(data, str | Path) else data
+    if _has_row_for_each(settings.get("mask"), data):
+        data, mask_key = (*data, settings.pop("mask")), len(data)
+    if settings.get("max_queries") and eps is not None and curve_samples is None:
+        curve_samples = 0  # it would spend as many again
     if isinstance(data, Table):
         settings = {"bounds": data.bounds, "whole_columns": data.whole_columns} | settings
     chosen: list[Attack] = [*([] if eps is None else [Audit(eps, norm, **settings)]), *attacks]
@@ -108,7 +115,7 @@ def audit(
     device = _placed(network, device)
     batches, wanted = batches_of(data, network), None if out is None else local_path(out)
 
-    options: dict[str, Any] = {"mean": mean, "std": std, "keys": BatchKeys(input_key, label_key, fixed_keys)}
+    options: dict[str, Any] = {"mean": mean, "std": std, "keys": BatchKeys(input_key, label_key, fixed_keys, mask_key)}
     shared: dict[str, Any] = {"root": wanted and wanted.parent, "stop_at_chance": not allow_chance_accuracy}
     if curve_samples is None and eps is not None:
         curve_samples = _affordable_curve(network, device)
@@ -130,6 +137,12 @@ def audit(
 
 def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _has_row_for_each(mask: Any, data: Any) -> bool:
+    inputs = data[0] if isinstance(data, tuple | list) and data else None
+    arrays = isinstance(mask, torch.Tensor | np.ndarray) and isinstance(inputs, torch.Tensor | np.ndarray)
+    return arrays and inputs is not None and mask.ndim == inputs.ndim and len(mask) == len(inputs)
 
 
 def _affordable_curve(model: Model, device: torch.device) -> int:

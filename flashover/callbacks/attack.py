@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -62,10 +62,13 @@ class AttackCallback(Callback):
         save_examples: Saves the examples as `examples.safetensors`, with a row for each row of `samples.csv`.
         model_name: What reports call the model.
         data_name: What they call the data.
+        mask_key: The batch's entry that is true where each sample may change; by default one called `attack_mask`.
 
     Attributes:
         results: The latest records, one entry for each dataloader.
     """
+
+    safe_text: ClassVar[dict[str, Any]] = {"mask_key": lambda text: True}
 
     def __init__(
         self,
@@ -85,13 +88,14 @@ class AttackCallback(Callback):
         save_examples: bool = False,
         model_name: str | None = None,
         data_name: str | None = None,
+        mask_key: Key | None = None,
     ) -> None:
         require(callable(attack) and not isinstance(attack, type), f"{attack!r} is not an attack; build one first.")
         self.attack = attack if isinstance(attack, Attack | SpeechAttack) else FunctionAttack(attack)
         self.name, self.max_samples, self.every_n_epochs = name or default_name(attack), max_samples, every_n_epochs
         self.target, self.eps, self.export_png, self.mean, self.std = target, eps, export_png, mean, std
         self.allow_chance_accuracy, self.prints = allow_chance_accuracy, True
-        self.input_key, self.label_key, self.fixed_keys = input_key, label_key, fixed_keys
+        self.input_key, self.label_key, self.fixed_keys, self.mask_key = input_key, label_key, fixed_keys, mask_key
         self.save_examples, self.model_name, self.data_name = save_examples, model_name, data_name
         self.results: list[AttackRecords] = []
         self._evaluators: list[Evaluator] = []
@@ -115,10 +119,12 @@ class AttackCallback(Callback):
         )
         limited = getattr(self.attack, "max_queries", None) is not None
         require(not (limited and self.export_png), "export_png asks the model again, which max_queries does not allow.")
+        require(not (limited and target == "all"), "max_queries is for one attack on a sample, so choose one `target`.")
         require((self.mean is None) == (self.std is None), "Give both mean and std, or neither.")
         if isinstance(self.attack, SpeechAttack):
             plain = (target, self.eps, self.mean, self.export_png or self.save_examples) == (None, None, None, False)
             require(plain, "target, eps, export_png, save_examples, mean and std do not apply to speech.")
+            require(self.mask_key is None, "A mask does not apply to speech.")
         elif self.eps is not None:
             self.attack.evidence.require_searched(self.eps)
 
@@ -231,8 +237,11 @@ class AttackCallback(Callback):
         if isinstance(self.attack, SpeechAttack):
             return SpeechAttacker(self.attack, module, module.device, on_passes)
         options = {name: getattr(self, name) for name in ("target", "export_png", "mean", "std", "save_examples")}
-        keys = BatchKeys(self.input_key, self.label_key, self.fixed_keys)
-        return TensorAttacker(self.attack, module, module.device, keys=keys, on_passes=on_passes, **options)
+        keys = BatchKeys(self.input_key, self.label_key, self.fixed_keys, self.mask_key)
+        # Flashover's own modules turn a network's output into logits, and other goals read it as it is.
+        raw = not self.attack.untargeted_goal.has_classes and getattr(module, "gives_logits_of_network", False)
+        network: Any = module.network if raw else module
+        return TensorAttacker(self.attack, network, module.device, keys=keys, on_passes=on_passes, **options)
 
     def _show_progress(self, trainer: Trainer, passes: int) -> None:
         """Shows that a long attack is alive, and lets SIGTERM end it."""

@@ -1,11 +1,13 @@
 """`flashover audit`: from a model and data to figures and a page, with no config."""
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from flashover.cli import suggestion
 from flashover.cli.report import number
-from flashover.errors import require
+from flashover.errors import InputError, require
 
 _EXAMPLES = """examples:
   flashover audit timm/resnet18.a1_in1k photos --eps 4/255
@@ -26,6 +28,8 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
     add("data", metavar="DATA", help="MNIST, FashionMNIST, CIFAR10, MNISTSample, a folder of images, or a file")
     add("--eps", type=number, help="the budget, such as 8/255; without it there is only the curve")
     add("--norm", type=str.lower, default="linf", help="linf (the default), l2, l1 or l0")
+    goals = "what counts as fooled: TopK, MultiLabel, Segmentation or Embedding, as in `--goal TopK k=3`"
+    add("--goal", nargs="+", metavar=("NAME", "SETTING=VALUE"), help=goals)
     add("--max_samples", type=int, default=1000, metavar="N", help="attack only the first samples (1000)")
     add("--curve_samples", type=int, metavar="N", help="those for the curve (200, or 8 for a large model on a CPU)")
     add("--autoattack", action="store_true", help="also run AutoAttack; needs flashover[autoattack]")
@@ -50,6 +54,23 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def _goal(name: str, *settings: str) -> Any:
+    from flashover import goals
+
+    kinds = {kind.lower(): getattr(goals, kind) for kind in goals.__all__ if kind != "Goal"}
+    require(name.lower() in kinds, f"There is no goal {name!r}.{suggestion(name.lower(), list(kinds))}")
+    kind, given = kinds[name.lower()], {}
+    defaults = {setting.name: setting.default for setting in fields(kind)}
+    for key, _, value in (setting.partition("=") for setting in settings):
+        require(key in defaults, f"{kind.__name__} takes {', '.join(defaults) or 'no settings'}, and not {key!r}.")
+        wanted: Any = type(defaults[key])
+        try:
+            given[key] = {"true": True, "false": False}[value.lower()] if wanted is bool else wanted(value)
+        except (KeyError, ValueError):
+            raise InputError(f"Write the goal's {key} as in {key}={defaults[key]}, not {key}={value}.") from None
+    return kind(**given)
+
+
 def run(command: str, arguments: list[str]) -> None:
     options = vars(_options(command, arguments))
     require(options["eps"] is not None or not options["autoattack"], "--autoattack needs --eps.")
@@ -62,10 +83,11 @@ def run(command: str, arguments: list[str]) -> None:
     def taken(*names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := options.pop(name)) is not None}
 
-    source, bounds = options.pop("model"), taken("bounds")
-    data = open_data(options.pop("data"), **taken("root", "size", "channels", "classes", "label"))
-    further = [AutoAttack(options["eps"], options["norm"], **bounds)] if options.pop("autoattack") else []
+    options["goal"] = goal = options["goal"] and _goal(*options["goal"])
+    source, threat = options.pop("model"), taken("bounds", "goal")
+    data = open_data(options.pop("data"), goal, **taken("root", "size", "channels", "classes", "label"))
+    further = [AutoAttack(options["eps"], options["norm"], **threat)] if options.pop("autoattack") else []
     model = open_model(source, **taken("weights", "trust"), normalisation_given=options["mean"] is not None)
     options |= {"name": options["name"] or source, "device": options["device"] or best_device()}
-    found = audit(model, data, attacks=further, **bounds, **options)
+    found = audit(model, data, attacks=further, **threat, **options)
     print(f"{found}\n\nReport: {found.report(Path(found.folder, 'report.html'))}")

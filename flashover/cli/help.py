@@ -9,7 +9,7 @@ _OPTIONS = """The model and the data
   --config NAME                  a recipe (`flashover recipes` lists them) or a YAML file; may be repeated
   --ckpt_path FILE               a checkpoint; Flashover's own bring their model and data
   --model CLASS                  Victim (the default), Extraction, AdvExGAN, SpeechVictim, or your own LightningModule
-  --model.network CLASS          such as LeNet, HubModel or my_models.Net; set it with --model.network.NAME VALUE
+  --model.network CLASS          file.py:Name; or LeNet, HubModel, my.Net..., set with --model.network.NAME VALUE
   --model.weights FILE           a state dict, training checkpoint or safetensors file
   --data CLASS                   MNIST, CIFAR10, ImageFolder, Arrays..., or your own DataModule
   --data.root PATH               where the data are
@@ -20,6 +20,7 @@ Attacks
   --attacks.eps 8/255            sets the one added last; so does --attacks.norm l2
   --max_samples N                attacks only the first samples
   --target CLASS                 the class to reach: an index, random, least_likely or all
+  --mask_key KEY                 the batch's entry that is true where each sample may change
   --allow_chance_accuracy true   attacks a model even if it does no better than guessing
 
 Results

@@ -33,6 +33,7 @@ _SHARED_ATTACK_OPTIONS = {
     "target": (Target, "The class to reach: an index, random, least_likely or all."),
     "export_png": (bool | None, "Save each example as a PNG that is judged again."),
     "save_examples": (bool | None, "Save the examples as safetensors."),
+    "mask_key": (str | None, "The batch's entry that is true where each sample may change."),
     "name": (str | None, "What reports call the model."),
     "data_name": (str | None, "What reports call the data."),
     "allow_chance_accuracy": (bool | None, "Attack a model even if it does no better than guessing."),

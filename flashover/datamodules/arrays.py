@@ -14,10 +14,16 @@ from torch import Tensor
 
 from flashover.datamodules.in_memory import InMemoryData
 from flashover.datamodules.own_data import OwnData
-from flashover.datamodules.tensors import Images
+from flashover.datamodules.tensors import Images, ImagesToAttack
 from flashover.digests import row_digests
 from flashover.errors import InputError, require
+from flashover.evaluation.batches import MASK_NAME
 from flashover.networks.training_sets import TrainingSet
+from flashover.threats.features import broadcasts
+from flashover.threats.masks import read_mask
+
+Part = tuple[NDArray[Any], NDArray[Any] | None, NDArray[Any] | None, bool]
+"""The inputs, labels and masks of the training or the test set, and whether they serve for the other too."""
 
 _UNSPLIT = (("x", "y"), ("images", "labels"))
 
@@ -26,7 +32,8 @@ class Arrays(InMemoryData, OwnData):
     """An `.npz` file with `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`.
 
     Inputs are uint8 pixels, or floats already in the model's range. Labels are class indices or names; or, for a goal
-    that takes them, a row or a map for each sample.
+    that takes them, a row or a map for each sample. Without them, the model's own answers count as right. An array
+    `attack_mask` (or `attack_mask_test`) is true where each sample may change.
 
     Args:
         root: The file.
@@ -60,9 +67,10 @@ class Arrays(InMemoryData, OwnData):
         return self.read(train=False)  # never kept, since it depends on the model
 
     def read(self, train: bool) -> Images:
-        x, y, unsplit = self._arrays("train" if train else "test")
+        x, y, masks, unsplit = self._arrays("train" if train else "test")
+        require(y is not None or not train, f"{self.root} has no labels, which training and validation need.")
         require(
-            x.ndim > 1 and len(x) > 0 and len(x) in (y.size, *y.shape[:1]),
+            x.ndim > 1 and len(x) > 0 and (y is None or len(x) in (y.size, *y.shape[:1])),
             f"{self.root} needs a row of inputs and one label for each sample.",
         )
         require(
@@ -70,10 +78,13 @@ class Arrays(InMemoryData, OwnData):
             f"The inputs in {self.root} are {x.dtype}; save uint8 or floats.",
         )
         saved = torch.from_numpy(x if x.dtype == np.uint8 else x.astype(np.float32, copy=False))
-        inputs = self._laid_out(saved)
-        everything = Images(
-            inputs, self._class_indices(y.reshape(-1), inputs) if y.size == len(x) else self._label_rows(y)
-        )
+        inputs, labels = self._laid_out(saved), None
+        if y is not None:
+            labels = self._class_indices(y.reshape(-1), inputs) if y.size == len(x) else self._label_rows(y)
+        if labels is not None and masks is None:
+            everything = Images(inputs, labels)
+        else:
+            everything = ImagesToAttack(inputs, labels, None if masks is None else self._masks(masks, saved, inputs))
         if not unsplit:
             return everything
         # A key is a hash of the whole sample, so there is no more of its content to compare.
@@ -83,22 +94,32 @@ class Arrays(InMemoryData, OwnData):
             chosen = self._for_test(partial(row_digests, saved), lambda _: "", len(saved))
         return everything if len(chosen) == len(saved) else everything.subset(torch.tensor(chosen))
 
-    def _arrays(self, part: str) -> tuple[NDArray[Any], NDArray[Any], bool]:
-        """The inputs and labels of one part, and whether they serve for the other too."""
+    def _arrays(self, part: str) -> Part:
         require(Path(self.root).is_file(), f"There is no file at {self.root}.")
         try:
             with np.load(self.root) as arrays:
                 keys = {key.lower(): key for key in arrays}
-                pairs = [pair for pair in ((f"x_{part}", f"y_{part}"), *_UNSPLIT) if set(pair) <= keys.keys()]
+                usual = (f"x_{part}", f"y_{part}"), *_UNSPLIT
+                pairs = [pair for pair in usual if set(pair) <= keys.keys()]
+                if all(key.startswith(("x", "images", MASK_NAME)) for key in keys):  # nothing in it could be the labels
+                    pairs = [pair for pair in usual if pair[0] in keys]
                 require(pairs, f"{self.root} holds {', '.join(keys)}; expected x and y, or x_{part} and y_{part}.")
-                wanted = [keys[key] for key in pairs[0]]
+                mask = MASK_NAME if pairs[0] in _UNSPLIT else f"{MASK_NAME}_{part}"
+                misnamed = mask not in keys and part == "test" and any(key.startswith(MASK_NAME) for key in keys)
+                require(not misnamed, f"In {self.root}, the masks of {pairs[0][0]} must be called {mask}.")
+                wanted = [keys.get(key) for key in (*pairs[0], mask)]
                 size = sum(each.file_size for each in arrays.zip.infolist() if each.filename[:-4] in wanted)
                 require(
                     size < psutil.virtual_memory().available,
                     f"{self.root} unpacks to {size / 1e9:.1f} GB, more than the free memory.",
                 )
-                x, y = (np.asarray(arrays[key]) for key in wanted)
-                return x, y, pairs[0] in _UNSPLIT and not {"x_train", "x_test"} & keys.keys()
+                y, masks = (None if key is None else np.asarray(arrays[key]) for key in wanted[1:])
+                return (
+                    np.asarray(arrays[wanted[0]]),
+                    y,
+                    masks,
+                    pairs[0] in _UNSPLIT and not {"x_train", "x_test"} & keys.keys(),
+                )
         except InputError:
             raise
         except (MemoryError, OverflowError) as error:
@@ -109,10 +130,10 @@ class Arrays(InMemoryData, OwnData):
 
     def _laid_out(self, saved: Tensor) -> Tensor:
         """Series and grey images have the same shape, so the model is asked which it takes."""
-        channels_last = saved.ndim == 4 and saved.shape[3] in (1, 3) and saved.shape[1] not in (1, 3)
+        channels_last = _has_channels_last(saved)
         if self.images is False or not (channels_last or saved.ndim == 3):
             return saved
-        images = saved.permute(0, 3, 1, 2).contiguous() if channels_last else saved[:, None]
+        images = _channels_first(saved)
         as_saved = None if self.images else self._logits(_example(saved))
         if as_saved is None:
             return images
@@ -124,6 +145,17 @@ class Arrays(InMemoryData, OwnData):
             "Give --data.images true to put them first, or false to leave them as they are.",
         )
         return images if same else saved
+
+    def _masks(self, masks: NDArray[Any], saved: Tensor, inputs: Tensor) -> Tensor:
+        """Laid out as the inputs are. One saved as a picture has 255 for true, and may lack the channels' axis."""
+        free = read_mask(np.where(masks == 255, 1, masks) if masks.dtype == np.uint8 else masks)
+        if free.ndim == 3 and saved.ndim == 4:
+            free = free.unsqueeze(3 if _has_channels_last(saved) else 1)
+        require(
+            free.ndim == saved.ndim and len(free) == len(saved) and broadcasts(free.shape, saved.shape),
+            f"The masks in {self.root} have shape {masks.shape}, and its inputs {tuple(saved.shape)}.",
+        )
+        return free if inputs is saved else _channels_first(free)
 
     def _label_rows(self, labels: NDArray[Any]) -> Tensor:
         require(labels.dtype.kind in "biuf", f"The rows of labels in {self.root} are {labels.dtype}; save numbers.")
@@ -138,6 +170,14 @@ class Arrays(InMemoryData, OwnData):
         whole = labels.dtype.kind in "biuf" and np.isfinite(labels).all() and (labels % 1 == 0).all()
         require(whole, f"{self.root} needs one class index or name for each of its {len(labels)} inputs.")
         return torch.from_numpy(labels.astype(np.int64))
+
+
+def _has_channels_last(saved: Tensor) -> bool:
+    return saved.ndim == 4 and saved.shape[3] in (1, 3) and saved.shape[1] not in (1, 3)
+
+
+def _channels_first(saved: Tensor) -> Tensor:
+    return saved.permute(0, 3, 1, 2).contiguous() if saved.ndim == 4 else saved[:, None]
 
 
 def _example(inputs: Tensor) -> Tensor:

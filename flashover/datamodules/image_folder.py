@@ -125,14 +125,15 @@ class ImageFolder(OwnData):
 
 
 class UnlabelledImages(ImageFolder):
-    """Images in no class folder, or one image, to attack: the model's own answers stand in for the labels."""
+    """A folder of images, or one image, to attack with no labels: the model's own answers count as right."""
 
     def test_dataloader(self) -> DataLoader[Any]:
         root = Path(self.root)
         paths = [root] if root.is_file() else image_files(root)
         shape, framing = self._framing(paths)
         self.class_names = self.class_names or list(self._from_model("class_names") or ())
-        files = _Files(paths, [path.name for path in paths], [], shape[0], framing)
+        names = [root.name] if root.is_file() else [path.relative_to(root).as_posix() for path in paths]
+        files = _Files(paths, names, [], shape[0], framing)
         return evaluation_loader(files.part(self._shuffled(range(len(files)))), self.batch_size)
 
 

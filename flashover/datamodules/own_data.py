@@ -63,7 +63,7 @@ class OwnData(LightningDataModule):
         for model in self._models()[:1]:
             inputs = inputs.to(next(model.parameters(), inputs).device)
             with isolated(model, inputs.device, 0), torch.no_grad(), suppress(Exception):  # it fails in its own way
-                return LogitReader()(model, inputs.clone())
+                return LogitReader(strict=False)(model, inputs.clone())
         return None
 
     def _labels(self, names: Sequence[str], example: Tensor) -> list[int]:

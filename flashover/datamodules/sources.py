@@ -20,6 +20,7 @@ from flashover.datamodules.table import Table
 from flashover.datamodules.tensors import Images
 from flashover.errors import require
 from flashover.files import local_path
+from flashover.goals import Goal
 from flashover.images import image_files
 from flashover.networks.descriptions import constructor_parameters
 
@@ -28,8 +29,11 @@ _FILES: dict[str, Any] = {".npz": Arrays, ".csv": Table, ".tsv": Table}
 _BATCH_SIZE = 64
 
 
-def open_data(source: str | Path, **options: Any) -> LightningDataModule:
-    """From a data set's name, a folder of images, or a file. `options` are the DataModule's, such as `root`."""
+def open_data(source: str | Path, goal: Goal | None = None, **options: Any) -> LightningDataModule:
+    """From a data set's name, a folder of images, or a file. `options` are the DataModule's, such as `root`.
+
+    Subfolders name classes, unless the `goal` has none.
+    """
     path, name = local_path(source), str(source).lower().replace("-", "").replace("_", "")
     # A download leaves a folder with the data set's name, which holds no images.
     if name in _PUBLIC and not (path.is_dir() and any(path.rglob("*.[pPjJ][nNpP]*[gG]"))):
@@ -37,7 +41,11 @@ def open_data(source: str | Path, **options: Any) -> LightningDataModule:
     else:
         known = ", ".join(kind.__name__ for kind in _PUBLIC.values())
         require(path.exists(), f"There is no file or folder at {source}, and it is none of {known}.")
-        flat = path.is_file() or all(image.parent == path for image in image_files(path))
+        flat = (
+            path.is_file()
+            or (goal and not goal.has_classes)
+            or all(image.parent == path for image in image_files(path))
+        )
         kind, given = _FILES.get(path.suffix.lower(), UnlabelledImages if flat else ImageFolder), {"root": str(path)}
     misplaced = sorted(options.keys() - constructor_parameters(kind).keys() | options.keys() & given.keys())
     require(not misplaced, f"{', '.join(misplaced)} does not apply to {source}.")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from flashover.datamodules.arrays import Arrays
+from flashover.datamodules.arrays import Arrays, Part
 from flashover.datamodules.csv_files import decimal_mark, number, read_table
 from flashover.errors import InputError, require
 
@@ -57,8 +57,8 @@ class Table(Arrays):
         """The features that hold only whole numbers, for an attack's `whole_columns`."""
         return (self._contents[0] % 1 == 0).all(0).nonzero()[0].tolist()
 
-    def _arrays(self, part: str) -> tuple[NDArray[Any], NDArray[Any], bool]:
-        return *self._contents, True
+    def _arrays(self, part: str) -> Part:
+        return *self._contents, None, True
 
     @cached_property
     def _contents(self) -> tuple[NDArray[np.float32], NDArray[Any]]:

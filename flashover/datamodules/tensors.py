@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from flashover.errors import require
+from flashover.evaluation.batches import MASK_NAME
 
 Batch = tuple[Tensor, Tensor]
 
@@ -39,6 +40,26 @@ class Images(Dataset[Batch]):
 
     def _pixels(self, chosen: Tensor) -> Tensor:
         return self.images.index_select(0, chosen)
+
+
+class ImagesToAttack(Images):
+    """Images that have a mask each, or no labels. They come as dicts, and training leaves the masks out."""
+
+    def __init__(self, images: Tensor, labels: Tensor | None, masks: Tensor | None) -> None:
+        super().__init__(images, torch.zeros(len(images), dtype=torch.long) if labels is None else labels)
+        self.labelled, self.masks = labels is not None, masks
+
+    def __getitem__(self, index: int) -> Any:
+        return {name: rows[0] for name, rows in self.__getitems__([index]).items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        pixels, labels = super().__getitems__(indices)
+        batch = {"inputs": pixels, "labels": labels} if self.labelled else {"inputs": pixels}
+        return batch if self.masks is None else batch | {MASK_NAME: self.masks[list(indices)]}
+
+    def subset(self, which: Tensor) -> Images:
+        labels, masks = self.labels[which] if self.labelled else None, None if self.masks is None else self.masks[which]
+        return ImagesToAttack(self.images.index_select(0, which), labels, masks)
 
 
 class AugmentedImages(Images):

@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     inputs: Tensor
     label: Any
     fixed: FixedValues | None = None
+    mask: Tensor | None = None
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Attacker(ABC):
         goal: What counts as fooled, if it is not a wrong class.
         bounds: The lowest and highest value of an input.
         sample_rate: That of the inputs, if they are sound.
+        limited: Whether there is a limit on queries, so that the model must not be probed.
     """
 
     network: nn.Module
@@ -66,6 +68,7 @@ class Attacker(ABC):
     goal: str = ""
     bounds: Any = (0.0, 1.0)
     sample_rate: int | None = None
+    limited: bool = False
 
     @abstractmethod
     def split(self, batch: Any) -> Sequence[tuple[Any, ...]]:
@@ -93,6 +96,10 @@ class Attacker(ABC):
     def all_outputs(self, inputs: Tensor) -> Any:
         """The same for every network that has a say in an outcome."""
         return self.output(inputs)
+
+    def answers_as_before(self, outcomes: Sequence[Outcome]) -> bool:
+        """Whether the model still gives these outcomes' predictions on their examples, for two calls each."""
+        return False
 
     def probe_context(self) -> list[str]:
         """Digests of whatever `output` gives the model beside the inputs."""

@@ -16,6 +16,9 @@ from flashover.errors import InputError, require
 Key = str | int
 """A dict's key or a tuple's position; within nested ones, those of each level joined by dots, as in "0.image"."""
 
+MASK_NAME = "attack_mask"
+"""A batch's entry of this name is true where a sample may change. Plain "mask" is often a label, or for attention."""
+
 _INPUT_NAMES = ("pixel_values", "image", "images", "img", "inputs", "input", "x")
 _LABEL_NAMES = ("labels", "label", "target", "targets", "y")
 _BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|indice|path|file|filename|key)e?s?", re.IGNORECASE)
@@ -29,6 +32,7 @@ class Parts:
         fixed: The model's further arguments, by name.
         keyword: The argument that takes the inputs, if that is not the first.
         input_key: Where in the batch the inputs are.
+        mask: Which values of each sample may change, if not all may.
     """
 
     inputs: Tensor
@@ -36,6 +40,7 @@ class Parts:
     input_key: str = ""
     fixed: dict[str, Any] = field(default_factory=dict)
     keyword: str | None = None
+    mask: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -45,18 +50,27 @@ class BatchKeys:
     inputs: Key | None = None
     labels: Key | None = None
     fixed: Sequence[Key] | None = None
+    mask: Key | None = None
 
     def parts(self, batch: Any, model: object = None) -> Parts:
         if isinstance(batch, Tensor):
+            require(self.mask is None, f"The batch is one tensor, so it has no entry {self.mask} for the mask.")
             return Parts(batch, None)
         entries = dict(_entries(batch))
         require(
             any(isinstance(value, Tensor) for value in entries.values()),
             f"A batch must be a tensor, or a tuple or dict of tensors, and this {type(batch).__name__} holds none.",
         )
-        for key in (self.inputs, self.labels, *(self.fixed or ())):
+        for key in (self.inputs, self.labels, self.mask, *(self.fixed or ())):
             require(key is None or str(key) in entries, f"The batch has no entry {key}, only {', '.join(entries)}.")
+        usual = next((key for key in entries if _name(key) == MASK_NAME), None)
+        mask_key = usual if self.mask is None else str(self.mask)
         arguments, takes_any = _arguments(model)
+        mask = None if mask_key is None else entries[mask_key]
+        # The model may be given the mask too, as one that skips padding is.
+        if mask_key and _name(mask_key) not in arguments and mask_key not in map(str, self.fixed or ()):
+            del entries[mask_key]
+        require(any(isinstance(value, Tensor) for value in entries.values()), "The batch holds nothing but a mask.")
         by_name = {_name(key): key for key in entries}
         claimed = {name: by_name[name] for name in arguments if name in by_name}
         inputs = _input_key(entries, arguments, claimed) if self.inputs is None else str(self.inputs)
@@ -71,7 +85,7 @@ class BatchKeys:
             fixed = self._fixed_keys(further, claimed, spare, labels)
         values = {name: entries[key] for name, key in fixed.items()}
         keyword = None if taker == first else taker
-        return Parts(entries[inputs], None if labels is None else entries[labels], inputs, values, keyword)
+        return Parts(entries[inputs], None if labels is None else entries[labels], inputs, values, keyword, mask)
 
     def _label_key(
         self, entries: dict[str, Any], inputs: str, further: dict[str, Parameter], claimed: dict[str, str]

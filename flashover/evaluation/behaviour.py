@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flashover.digests import digest
 from flashover.evaluation.attacker import Attacker, Sample
 from flashover.models import checks
 from flashover.models.isolation import isolated
@@ -15,7 +16,14 @@ from flashover.models.isolation import isolated
 _PROJECTIONS = 4
 
 
-def noise_probes(attacker: Attacker, sample: Sample) -> list[Tensor]:
+def fingerprint(attacker: Attacker, sample: Sample) -> dict[str, Any]:
+    """What records keep, so that a report can tell whether two runs were of one model."""
+    probes = _noise_probes(attacker, sample)
+    found = responses(attacker, probes, attacker.output)
+    return {"probes": digest(*probes, *attacker.probe_context()), "responses": found}
+
+
+def _noise_probes(attacker: Attacker, sample: Sample) -> list[Tensor]:
     """Inputs that depend on the shape and the bounds alone, so that runs on any samples can be compared."""
     # NumPy promises that this generator's numbers never change.
     noise = torch.from_numpy(np.random.RandomState(0).random_sample((4, *attacker.probe_shape(sample))))
@@ -28,7 +36,7 @@ def data_probes(attacker: Attacker, samples: Sequence[Sample]) -> list[Tensor]:
     """Noise, two real samples, and the same moved a little, where a defence shows that leaves clean inputs alone."""
     real = [sample.inputs.clone() for sample in samples if sample.inputs.numel()][:2]
     moved = [inputs.lerp(inputs.flatten().flip(0).view_as(inputs), 0.13) for inputs in real]
-    return [*noise_probes(attacker, samples[0]), *real, *moved]
+    return [*_noise_probes(attacker, samples[0]), *real, *moved]
 
 
 def responses(attacker: Attacker, probes: Sequence[Tensor], output: Callable[[Tensor], Any]) -> list[list[float]]:

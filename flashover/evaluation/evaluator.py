@@ -151,10 +151,8 @@ class Evaluator:
         }
         if self.ranks.rank == 0:
             if self._first is not None:
-                probes = behaviour.noise_probes(self.attacker, self._first)
-                responses = behaviour.responses(self.attacker, probes, self.attacker.output)
-                probed = digest(*probes, *self.attacker.probe_context())
-                found.settings["behaviour"] = {"probes": probed, "responses": responses}
+                probed = not self.attacker.limited
+                found.settings["behaviour"] = behaviour.fingerprint(self.attacker, self._first) if probed else None
                 found.settings["input_shape"] = list(self._first.inputs.shape)
                 found.settings["labelled"] = self._first.label is not None
             save_examples(self._outcomes, folder)

@@ -86,6 +86,8 @@ def _split(attack: AttackRecords) -> list[str]:
 def _same_model(a: AttackRecords, b: AttackRecords) -> bool:
     if _split(a) != _split(b) or a.settings.get("weights_digest") != b.settings.get("weights_digest"):
         return False
+    if any(attack.settings.get("behaviour", {}) is None for attack in (a, b)):  # not probed, to save queries
+        return _run_folder(a) == _run_folder(b)
     first, second = a.settings.get("behaviour"), b.settings.get("behaviour")
     if first and second and first["probes"] == second["probes"]:
         return same_responses(first["responses"], second["responses"])
@@ -93,4 +95,8 @@ def _same_model(a: AttackRecords, b: AttackRecords) -> bool:
 
 
 def _origin(attack: AttackRecords) -> Path:
-    return Path(attack.settings.get("checkpoint") or Path(*(attack.folder or Path()).parts[: -1 - len(_split(attack))]))
+    return Path(attack.settings.get("checkpoint") or _run_folder(attack))
+
+
+def _run_folder(attack: AttackRecords) -> Path:
+    return Path(*(attack.folder or Path()).parts[: -1 - len(_split(attack))])

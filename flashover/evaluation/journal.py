@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from operator import attrgetter
@@ -37,7 +37,8 @@ class Journal:
     """One process's folder, with a whole file for each group of samples, beside those of earlier processes.
 
     The name of `job` ties it to the release, the weights and the settings, and each outcome's key to the sample. Each
-    folder also holds the model's responses to some probes, and is used only if the model still gives them.
+    folder also holds the model's responses to some probes, and is used only if the model still gives them. Under a
+    limit on queries nothing is probed, and the model must instead repeat its answers on a few of the stored examples.
     """
 
     def __init__(self, job: Path, attacker: Attacker) -> None:
@@ -50,17 +51,21 @@ class Journal:
         return behaviour.responses(self.attacker, probes, self.attacker.all_outputs)
 
     def _take_up(self, folder: Path) -> None:
-        known = read_tensors(folder / _PROBES)
-        if not same_responses(known["responses"], self._responses(known["probes"])):
-            return
-        paths, keys = set(folder.glob(f"*{_GROUP}")), set()
+        paths, found = set(folder.glob(f"*{_GROUP}")), {}
         for stored in map(read_tensors, paths):
             for key, rows, notes, doubts in json.loads(stored["outcomes"]):
                 records, example = [Record(*row) for row in rows], stored["examples"].get(key, [])
                 adversarial = stored["adversarial"].get(key, [])
-                self._earlier[key] = folder, Outcome(records, tuple(notes), tuple(doubts), example, adversarial)
-                keys.add(key)
-        self._read[folder] = paths, keys
+                found[key] = Outcome(records, tuple(notes), tuple(doubts), example, adversarial)
+        if self._same_model(folder, found.values()):
+            self._earlier |= {key: (folder, outcome) for key, outcome in found.items()}
+            self._read[folder] = paths, set(found)
+
+    def _same_model(self, folder: Path, outcomes: Iterable[Outcome]) -> bool:
+        if self.attacker.limited:
+            return self.attacker.answers_as_before(self.attacker.most_fragile(outcomes))
+        known = read_tensors(folder / _PROBES)
+        return same_responses(known["responses"], self._responses(known["probes"]))
 
     def earlier(self, sample: Sample) -> Outcome | None:
         while self._unread:  # only now, since a model with further inputs cannot be probed before its first batch
@@ -73,7 +78,7 @@ class Journal:
         return None
 
     def add(self, samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:
-        if not (self.folder / _PROBES).exists():
+        if not self.attacker.limited and not (self.folder / _PROBES).exists():
             probes = behaviour.data_probes(self.attacker, samples)
             save_tensors({"probes": probes, "responses": self._responses(probes)}, self.folder / _PROBES)
         keyed = {sample_key(s.index, s.digest): outcome for s, outcome in zip(samples, outcomes, strict=True)}

@@ -30,7 +30,9 @@ class MostWrong(BudgetAttack):
         search.try_last(ascend(search, search.rows(), goal_loss(search), _ASCENT.steps, sizes, momentum=_MOMENTUM))
 
 
-def pixel_counts(attack: Attack, model: PreparedModel, inputs: Tensor, result: AttackResult) -> list[dict[str, Any]]:
+def pixel_counts(
+    attack: Attack, model: PreparedModel, inputs: Tensor, result: AttackResult, mask: Tensor | None
+) -> list[dict[str, Any]]:
     """Extra columns for each record: for each class that occurs, its right pixels, labelled pixels, and their union.
 
     An attack stops once its share of the pixels is wrong, and returns the clean input if it falls short of that. So
@@ -46,7 +48,7 @@ def pixel_counts(attack: Attack, model: PreparedModel, inputs: Tensor, result: A
         settings: dict[str, Any] = {f.name: getattr(attack, f.name) for f in fields(Attack)} | {
             "goal": MostPixels(1, goal.ignore_index)
         }
-        examples = MostWrong(space.eps, space.norm, **settings).perturb(model, inputs, labels)
+        examples = MostWrong(space.eps, space.norm, **settings).perturb(model, inputs, labels, mask=mask)
         further = attack.judge(model, examples, examples, labels).clean_prediction
         worse = (further == labels).sum((1, 2)) < (attacked == labels).sum((1, 2))
         attacked = further.where(worse[:, None, None], attacked)

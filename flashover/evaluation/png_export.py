@@ -25,13 +25,14 @@ def export_pngs(
     result: AttackResult,
     targets: Tensor | None,
     indices: Tensor,
+    mask: Tensor | None,
     folder: Path,
 ) -> list[dict[str, Any]]:
     """Writes a file for each sample that can be fooled in 8 bits, and returns the extra columns of its record."""
     require(is_picture(inputs[0]), f"Inputs of shape {tuple(inputs.shape[1:])} cannot be saved as PNG.")
     on_grid, (low, high) = replace(attack, levels=256), attack.bounds
     if attack.levels != 256:
-        result = on_grid(model, inputs, result.labels, targets, indices=indices)
+        result = on_grid(model, inputs, result.labels, targets, indices=indices, mask=mask)
     names = [f"png/{index}.png" for index in indices.tolist()]
     if targets is not None:
         names = [name.replace(".", f"_to_{target}.") for name, target in zip(names, targets.tolist(), strict=True)]
@@ -45,7 +46,7 @@ def export_pngs(
             # On the host, since a GPU divides by a reciprocal and gives other floats than a reader of the file gets.
             shares = (pil_to_tensor(image).to(inputs.dtype) / 255).to(inputs.device)
             read_back[row] = (shares * (high - low) + low).view_as(inputs[row])
-    verdict = on_grid.judge(model, inputs, read_back, result.labels, targets)
+    verdict = on_grid.judge(model, inputs, read_back, result.labels, targets, mask=mask)
     return [
         {"png_success": success, "png_distance": distance, "file": name if success and has_file else ""}
         for name, has_file, success, distance in zip(

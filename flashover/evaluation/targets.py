@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from flashover import randomness
-from flashover.attacks import PreparedModel
 from flashover.errors import require
 from flashover.models import checks
 
@@ -14,18 +13,15 @@ Target = int | Literal["random", "least_likely", "all"] | None
 
 
 def target_turns(
-    target: Target, model: PreparedModel, inputs: Tensor, labels: Tensor | None, seed: int, indices: Tensor
+    target: Target, logits: Tensor, labels: Tensor | None, seed: int, indices: Tensor
 ) -> list[tuple[Tensor, Tensor | None]]:
     """The rows to attack together, with their targets."""
-    if target is None:
-        return [(torch.arange(len(inputs), device=inputs.device), None)]
-    logits = model.clean_logits(inputs, seed)
     labels = checks.checked_classes(logits.argmax(1) if labels is None else labels, logits, "labels")[:, 0]
     targets = _choose(target, logits, labels, randomness.sample_keys(seed, indices))
     # Turning the classes by the index makes the pictures show different targets.
     targets = targets.gather(1, (torch.arange(targets.shape[1]).to(indices) + indices[:, None]) % targets.shape[1])
     rows, turns = (targets != labels[:, None]).nonzero().unbind(1)
-    size = max(len(inputs), 64)
+    size = max(len(logits), 64)
     return [(r, targets[r, t]) for r, t in zip(rows.split(size), turns.split(size), strict=True) if len(r)]
 
 

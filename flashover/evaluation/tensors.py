@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from flashover.attacks import Attack, AttackResult, PreparedModel
 from flashover.digests import digest, row_digests
 from flashover.errors import require
 from flashover.evaluation.attacker import Attacker, Outcome, Sample
-from flashover.evaluation.batches import BatchKeys
+from flashover.evaluation.batches import MASK_NAME, BatchKeys
 from flashover.evaluation.pixel_view import PixelView
 from flashover.evaluation.pixels import pixel_counts
 from flashover.evaluation.png_export import export_pngs
@@ -23,8 +24,13 @@ from flashover.evaluation.records import Answer, Record
 from flashover.evaluation.targets import Target, target_turns
 from flashover.goals import Classification, Segmentation
 from flashover.goals.classification import are_classes
+from flashover.metrics.evidence import MASKED
 from flashover.models import checks
 from flashover.models.fixed_inputs import FixedValues, sharing_groups
+from flashover.models.isolation import isolated
+from flashover.networks.outputs import LogitReader, Reader, in_parts
+from flashover.threats.features import broadcasts
+from flashover.threats.masks import read_mask
 
 # A longer label or prediction, such as a map of pixels, is recorded as its digest.
 _LONGEST_ROW = 100
@@ -53,10 +59,15 @@ class TensorAttacker(Attacker):
         evidence = replace(attack.evidence, targeted=attack.evidence.targeted or target is not None)
         goal = "" if attack.untargeted_goal == Classification() else repr(attack.goal)
         super().__init__(network, device, evidence, settings, goal, attack.bounds)
-        self.method, self.target, self.export_png = attack, target, export_png
+        self.limited = attack.max_queries is not None
+        # Choosing a target takes one of the sample's queries.
+        self._spent_first = int(self.limited and target is not None)
+        self.method = replace(attack, max_queries=(attack.max_queries or 0) - 1) if self._spent_first else attack
+        self.target, self.export_png = target, export_png
         self.keys, self.save_examples = keys, save_examples
         self.view = PixelView(network, mean, std, on_passes).to(device)
         self._probed_with: FixedValues | None = None
+        self._masked: bool | None = None
 
     @property
     def model(self) -> PreparedModel:
@@ -66,28 +77,68 @@ class TensorAttacker(Attacker):
         parts = self.keys.parts(batch, self.network)
         inputs = self.view.pixels(parts.inputs, self.bounds)
         checks.check_inputs(inputs, self.bounds)
-        samples = split_tensors(inputs, parts.labels)
-        if not (values := self.view.fixed_values(parts)):
+        samples: list[tuple[Any, ...]] = list(split_tensors(inputs, parts.labels))
+        if values := self.view.fixed_values(parts):
+            self._probed_with = self._probed_with or values[0]
+            samples = [(digest(own, v.digest), *rest, v) for (own, *rest), v in zip(samples, values, strict=True)]
+        self._note_masks(parts.mask is not None, inputs)
+        if parts.mask is None:
             return samples
-        self._probed_with = self._probed_with or values[0]
-        return [(digest(own, fixed.digest), *rest, fixed) for (own, *rest), fixed in zip(samples, values, strict=True)]
+        masks = _masks_like(parts.mask, inputs)
+        return [(digest(s[0], mask), *(*s, None)[1:4], mask) for s, mask in zip(samples, masks, strict=True)]
+
+    def _note_masks(self, masked: bool, inputs: Tensor) -> None:
+        if self._masked is None:
+            shared = () if self.method.mask is None else read_mask(self.method.mask).shape
+            require(
+                len(shared) < inputs.ndim or shared[:1] == (1,),
+                f"An attack's `mask` is shared by all samples. Put one for each in the batch, as `{MASK_NAME}`.",
+            )
+            if masked:
+                self.evidence = replace(self.evidence, norm=f"{self.evidence.norm}{MASKED}each")
+        require(self._masked in (None, masked), "Only some of the batches have a mask.")
+        self._masked = masked
 
     def attack(self, samples: list[Sample], exports: Path | None) -> list[Outcome]:
         by_shape = groupby(samples, lambda sample: sample.inputs.shape)
         return [outcome for _, alike in by_shape for outcome in self._attack_groups(list(alike), exports)]
 
-    def result(self, inputs: Tensor, labels: Tensor | None, targets: Tensor | None, indices: Tensor) -> AttackResult:
-        return self.method(self.model, inputs, labels, targets, indices=indices)
+    def result(
+        self, inputs: Tensor, labels: Tensor | None, targets: Tensor | None, indices: Tensor, mask: Tensor | None
+    ) -> AttackResult:
+        return self.method(self.model, inputs, labels, targets, indices=indices, mask=mask)
 
     def output(self, inputs: Tensor) -> Any:
         self.view.hold(self._probed_with)
         return self.model.model(inputs[None])
 
+    def answers_as_before(self, outcomes: Sequence[Outcome]) -> bool:
+        goal = self.method.untargeted_goal
+
+        def repeated(outcome: Outcome) -> bool:
+            now = _answers(goal.predict(self._ask(goal.reader(), torch.stack(outcome.example[:2]).to(self.device))))
+            return now == [outcome.shown.clean_prediction, outcome.shown.adversarial_prediction]
+
+        # An outcome does not keep its further inputs.
+        return bool(outcomes) and self._probed_with is None and all(map(repeated, outcomes))
+
+    def _ask(self, read: Reader, inputs: Tensor) -> Tensor:
+        """Exactly one call for each input, with no examination of the model."""
+        with isolated(self.model.model, self.device, self.method.seed), torch.no_grad():
+            return in_parts(partial(read, self.model.model), inputs)
+
+    def _turns(self, inputs: Tensor, labels: Tensor | None, indices: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+        if self.target is None:
+            return [(torch.arange(len(inputs), device=self.device), None)]
+        seed = self.method.seed
+        logits = self._ask(LogitReader(), inputs) if self.limited else self.model.clean_logits(inputs, seed)
+        return target_turns(self.target, logits, labels, seed, indices)
+
     def probe_context(self) -> list[str]:
         return [] if self._probed_with is None else [self._probed_with.digest]
 
     def classes(self, sample: Sample) -> int | None:
-        if self.goal or self.method.max_queries or sample.label is None or sample.label.ndim:
+        if self.goal or self.limited or sample.label is None or sample.label.ndim:
             return None
         logits = self.model.clean_logits(torch.stack([sample.inputs] * 2).to(self.device))
         return None if are_classes(logits) else logits.shape[1]
@@ -108,13 +159,16 @@ class TensorAttacker(Attacker):
         inputs, labels = stacked(samples, self.device)
         indices = torch.tensor([sample.index for sample in samples], device=self.device)
         outcomes = [Outcome() for _ in samples]
-        for rows, targets in target_turns(self.target, self.model, inputs, labels, self.method.seed, indices):
-            result = self.result(inputs[rows], None if labels is None else labels[rows], targets, indices[rows])
+        masks = [sample.mask for sample in samples if sample.mask is not None]
+        for rows, targets in self._turns(inputs, labels, indices):
+            clean, mask = inputs[rows], torch.stack(masks).to(self.device)[rows] if masks else None
+            result = self.result(clean, None if labels is None else labels[rows], targets, indices[rows], mask)
+            result = replace(result, queries=result.queries + self._spent_first)
             extras: list[dict[str, Any]] = [{} for _ in range(len(rows))]
             if self.export_png and exports is not None:
-                extras = export_pngs(self.method, self.model, inputs[rows], result, targets, indices[rows], exports)
+                extras = export_pngs(self.method, self.model, clean, result, targets, indices[rows], mask, exports)
             if isinstance(self.method.goal, Segmentation):
-                counts = pixel_counts(self.method, self.model, inputs[rows], result)
+                counts = pixel_counts(self.method, self.model, clean, result, mask)
                 extras = [own | pixels for own, pixels in zip(extras, counts, strict=True)]
             for n, (row, cells) in enumerate(zip(rows.tolist(), _cells(result, targets), strict=True)):
                 sample, outcome = samples[row], outcomes[row]
@@ -143,6 +197,18 @@ def split_tensors(inputs: Tensor, labels: Tensor | None) -> list[tuple[str, Tens
     labels = labels.flatten() if labels.numel() == len(inputs) else labels
     require(len(labels) == len(inputs), f"A batch has {len(inputs)} inputs and {len(labels)} labels.")
     return list(zip(row_digests(inputs, _answers(labels)), inputs, labels, strict=True))
+
+
+def _masks_like(masks: Any, inputs: Tensor) -> Tensor:
+    """Each row broadcasts against its own input, so that (samples, height, width) serves for every channel."""
+    masks = read_mask(masks).cpu()
+    given, missing = tuple(masks.shape), (1,) * (inputs.ndim - masks.ndim)
+    masks = masks.reshape(*given[:1], *missing, *given[1:])
+    require(
+        given[:1] == inputs.shape[:1] and broadcasts(masks.shape, inputs.shape),
+        f"The batch's masks have shape {given}, and its inputs {tuple(inputs.shape)}. It needs one for each input.",
+    )
+    return masks.expand(inputs.shape).clone()
 
 
 def stacked(samples: Sequence[Sample], device: torch.device) -> tuple[Tensor, Tensor | None]:

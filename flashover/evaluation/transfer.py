@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from flashover.attacks import FGSM, AttackResult
 from flashover.attacks.generator import CollapsedGeneratorError
 from flashover.digests import digest
+from flashover.errors import require
 from flashover.evaluation.tensors import TensorAttacker
 
 COLLAPSED = "The generator has collapsed. That is a failed attack, and says nothing of the model's robustness."
@@ -51,7 +52,10 @@ class TransferAttacker(TensorAttacker):
     def all_outputs(self, inputs: Tensor) -> Any:
         return self.output(inputs), self.source.output(inputs[None])
 
-    def result(self, inputs: Tensor, labels: Tensor | None, targets: Tensor | None, indices: Tensor) -> AttackResult:
+    def result(
+        self, inputs: Tensor, labels: Tensor | None, targets: Tensor | None, indices: Tensor, mask: Tensor | None
+    ) -> AttackResult:
+        require(mask is None, "A transfer keeps to no masks. Leave them out of the data.")
         assert labels is not None
         try:
             return self.method.judge(self.model, inputs, self.source.examples(inputs, labels), labels)

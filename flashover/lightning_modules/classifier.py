@@ -20,6 +20,8 @@ from flashover.networks.outputs import LogitReader
 class ClassifierModule(FlashoverModule):
     """Gives attacks the logits of `network`, and checks each batch against it."""
 
+    gives_logits_of_network = True
+
     def __init__(self, network: nn.Module, mixed_precision: bool) -> None:
         super().__init__(mixed_precision)
         self.network = network

@@ -12,8 +12,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from flashover import lightning_adapter as adapter
-from flashover.attacks import PGD, BudgetAttack
-from flashover.callbacks import LastCheckpoint
+from flashover.attacks import PGD, Attack, BudgetAttack
+from flashover.callbacks import AttackCallback, LastCheckpoint
 from flashover.callbacks.checkpointing import MostRobustCheckpoint
 from flashover.errors import require
 from flashover.evaluation.batches import Parts
@@ -31,6 +31,9 @@ from flashover.training.adversary import at_share
 
 class Victim(ClassifierModule):
     """Trains and tests any classifier.
+
+    It also holds any other network for `test` and `validate`, under attacks with a goal such as `Segmentation`. The
+    clean accuracy is then the one that the attack reports for its goal.
 
     Args:
         network: Takes inputs in [0, 1] and returns logits.
@@ -146,12 +149,19 @@ class Victim(ClassifierModule):
             self.start_evaluators(TensorAttacker(check, self.network, self.device), self.robust_samples)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if not self._is_classifier():
+            return
         inputs, labels = self.labelled(batch)
         ids, logits = self._ids[dataloader_idx].next(len(inputs)), in_parts(self, inputs).float()
         loss = F.cross_entropy(logits, labels, reduction="none")
         self.add_to_means(dataloader_idx, ids.counts, accuracy=logits.argmax(1) == labels, loss=loss)
         if self._evaluators:
             self._evaluators[dataloader_idx].add((inputs, labels))
+
+    def _is_classifier(self) -> bool:
+        attacks = (c.attack for c in adapter.callbacks(self.trainer) if isinstance(c, AttackCallback))
+        goals = (attack.untargeted_goal for attack in attacks if isinstance(attack, Attack))
+        return adapter.fitting(self.trainer) or all(goal.has_classes for goal in goals)
 
     def reported(self, means: dict[str, float]) -> dict[str, float]:
         means |= self.robust_figures("robust_accuracy")

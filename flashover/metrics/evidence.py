@@ -8,10 +8,18 @@ from flashover.errors import InputError
 from flashover.metrics.proportion import Proportion
 
 _NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
+MASKED = "-masked-"
+"""Joins a norm's name to what tells its mask from others."""
+
+
+def unmasked(norm: str) -> str:
+    return norm.partition(MASKED)[0]
 
 
 def norm_name(norm: str) -> str:
-    return _NORM_NAMES.get(norm, norm)
+    plain, *masks = norm.split(MASKED)
+    told = ("own masks" if mask == "each" else f"mask {mask}" for mask in masks)
+    return _NORM_NAMES.get(plain, plain) + f" ({', '.join(told)})" * bool(masks)
 
 
 def budget_name(norm: str, eps: float | None) -> str:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 
 from flashover.evaluation.records import AttackRecords
+from flashover.metrics.evidence import unmasked
 
 
 def in_255ths(norm: str, attacks: Sequence[AttackRecords]) -> bool:
     shapes = [attack.settings.get("input_shape") or [] for attack in attacks]
     in_colour = all(len(shape) == 3 and shape[0] == 3 for shape in shapes)
-    return norm == "linf" and in_colour and all(attack.evidence.magnitude == 1 for attack in attacks)
+    return unmasked(norm) == "linf" and in_colour and all(attack.evidence.magnitude == 1 for attack in attacks)
 
 
 def distance_text(distance: float, norm: str, attacks: Sequence[AttackRecords]) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flashover.evaluation.grouping import Evaluation
 from flashover.evaluation.worst_case import Budget, WorstCase, clean_accuracy, curves
-from flashover.metrics.evidence import norm_name, size_name
+from flashover.metrics.evidence import norm_name, size_name, unmasked
 from flashover.reports.units import distance_text
 
 # The least share of its clean accuracy that a model must keep for each verdict.
@@ -51,7 +51,9 @@ def verdict(found: Evaluation, cases: Sequence[WorstCase], unsearched: Sequence[
 
 def _at_budget(case: WorstCase, clean: float, labelled: bool) -> Finding:
     budget, share = case.budget, case.robust_accuracy
-    power = _POWERS.get(budget.norm, f"change an input by up to {{}} in the {norm_name(budget.norm)} norm")
+    norm = unmasked(budget.norm)
+    power = _POWERS.get(norm, f"change an input by up to {{}} in the {norm_name(norm)} norm")
+    power += " where the mask allows" * (norm != budget.norm)
     kept = "gets {} right" if labelled else "keeps its answer on {}"
     low, high = share.interval
     explanation = (

@@ -41,6 +41,20 @@ def test_autoattack_breaks_exactly_what_can_be_broken_in_any_range(norm):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
+def test_autoattack_in_l1_breaks_every_sample_just_within_reach():
+    """A sample that held would cost the whole ensemble's 10,000 calls."""
+    model, inputs, labels = linear_problem(classes=4, samples=6)
+    distances = exact_distances(model, inputs, labels, "l1")
+    inputs, labels, distances = (each[distances < 0.35] for each in (inputs, labels, distances))  # the box is wider
+    eps = 1.05 * float(distances.max())
+    found = AutoAttack(255 * eps, "L1", bounds=(0, 255))(Around(model, lambda x: x / 255), 255 * inputs, labels)
+    sizes = (found.adversarial / 255 - inputs).flatten(1).norm(1, dim=1)
+    assert (model(found.adversarial / 255).argmax(1) != labels).all()
+    assert ((distances <= sizes) & (sizes <= 1.0001 * eps)).all()
+    assert (found.evidence.norm, found.robust_accuracy.reliable) == ("l1", True)
+
+
 def test_autoattack_gives_the_authors_examples(model, digits):
     inputs, labels = (part[model(digits[0]).argmax(1) == digits[1]][:4] for part in digits)
     examples, _ = theirs.AutoAttack(model, eps=0.3, seed=0).run_standard_evaluation(inputs, labels)

@@ -137,7 +137,7 @@ def test_labels_may_be_rows_and_the_norm_any_name(width, tmp_path):
     """Predictions here never equal the labels, so only the verdicts can give the figures."""
 
     class Rows(TensorAttacker):
-        def result(self, inputs, labels, targets, indices):
+        def result(self, inputs, labels, targets, indices, mask):
             broken = inputs[:, 0] > 0.5
             verdicts = broken, torch.where(broken, 0.1, math.inf), torch.ones(len(inputs)).long()
             return AttackResult(

@@ -1,6 +1,7 @@
 """Each threat and goal through the callback and from YAML."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from flashover.errors import InputError
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.summary import summarise
 from flashover.goals import Segmentation
-from tests.goals.test_goals import embedding_problem, multi_label_problem, segmentation_problem
+from tests.goals.test_goals import PROBLEMS, embedding_problem, multi_label_problem, segmentation_problem
 from tests.support import Around, cli, linear_problem, only, rows, trainer
 
 
@@ -75,17 +76,52 @@ def test_a_class_is_no_target_for_a_map():
         AttackCallback(PGD(0.1, goal=Segmentation()), target=1)
 
 
+def saved(problem):
+    """The network as `nets.py:load`, and the samples as data.npz, with no labels if the goal needs none."""
+    goal, model, inputs, labels, exact = problem()
+    torch.save(model.model if isinstance(model, Around) else model, "network.pt")
+    shift = 0.5 * isinstance(model, Around)
+    loader = f"def load(): return Around(torch.load('network.pt', weights_only=False), lambda x: x - {shift})"
+    Path("nets.py").write_text(f"import torch\nfrom tests.support import Around\n{loader}")
+    np.savez("data.npz", x=inputs.numpy(), **{} if labels is None else {"y": labels.numpy()})
+    return goal, exact
+
+
+def distances(root):
+    return [float(row["distance"]) for row in rows(only(root, "samples.csv"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_each_goal_from_yaml_with_no_module_or_data_of_ones_own(problem):
+    goal, exact = saved(problem)
+    config = {
+        "model": {"class_path": "Victim", "init_args": {"network": "nets.py:load"}},
+        "data": {"class_path": "Arrays", "init_args": {"root": "data.npz"}},
+        "attacks": [{"class_path": "MinimumNorm", "init_args": {"goal": goal.identity()}}],
+    }
+    Path("run.yaml").write_text(yaml.safe_dump(config))
+    assert distances(cli("test", "--config", "run.yaml")) == pytest.approx(exact.tolist(), rel=0.02, abs=2e-4)
+
+
+def test_a_goal_on_the_audit_command(capsys):
+    _, exact = saved(embedding_problem)
+    main(["audit", "nets.py:load", "data.npz", "--norm=l2", "--goal", "embedding", "threshold=0.8"])
+    assert distances("audit") == pytest.approx(exact.tolist(), rel=0.02, abs=2e-4)
+    for words, message in (("Segment", "mean segmentation"), ("TopK n=2", "takes k,"), ("TopK k=two", "as in k=5")):
+        with pytest.raises(SystemExit):
+            main(["audit", "nets.py:load", "data.npz", "--goal", *words.split()])
+        assert message in capsys.readouterr().err
+
+
 class Own(Module):
     def __init__(self):
         super().__init__(torch.load("network.pt", weights_only=False))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", [multi_label_problem, segmentation_problem])
-def test_a_goal_from_yaml_on_ones_own_module_and_arrays(problem):
-    goal, model, inputs, labels, exact = problem()
-    torch.save(model, "network.pt")
-    np.savez("data.npz", x=inputs.numpy(), y=labels.numpy())
+def test_a_goal_from_yaml_on_ones_own_module():
+    goal, exact = saved(segmentation_problem)
     config = {
         "model": {"class_path": "tests.goals.test_in_a_trainer.Own"},
         "data": {"class_path": "Arrays", "init_args": {"root": "data.npz"}},
@@ -94,8 +130,7 @@ def test_a_goal_from_yaml_on_ones_own_module_and_arrays(problem):
     with open("run.yaml", "w") as file:
         yaml.safe_dump(config, file)
     root = cli("test", "--config", "run.yaml")
-    found = [float(row["distance"]) for row in rows(only(root, "samples.csv"))]
-    assert found == pytest.approx(exact.tolist(), rel=0.02, abs=2e-4)
+    assert distances(root) == pytest.approx(exact.tolist(), rel=0.02, abs=2e-4)
     main(["report", str(root), "--out", "page.html"])
     assert type(goal).__name__ in only(".", "page.html").read_text(encoding="utf-8")
 

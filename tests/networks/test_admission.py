@@ -180,7 +180,7 @@ def test_no_admitted_class_of_flashovers_takes_text_that_could_name_anything_rem
                     continue
                 taken |= {(name, text)} if name in vetted["init_args"] else set()
     labels, local_files, words = {"classes", "victim_name"}, {"root", "pool", "checkpoint"}, {"name"}
-    labels |= {"model_name", "data_name", "input_key", "label_key", "fixed_keys"}
+    labels |= {"model_name", "data_name", "input_key", "label_key", "fixed_keys", "mask_key"}
     labels |= {"label", "columns"}  # a table's
     assert {name for name, _ in taken} - words == labels | local_files
     assert {name for name, text in taken if "://" in text} == labels

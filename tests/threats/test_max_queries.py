@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import flashover
 from flashover.attacks import (
     APGD,
     PGD,
@@ -19,6 +20,9 @@ from flashover.attacks import (
 )
 from flashover.callbacks import AttackCallback
 from flashover.errors import InputError
+from flashover.evaluation.evaluator import Evaluator, feed
+from flashover.evaluation.grouping import evaluations
+from flashover.evaluation.tensors import TensorAttacker
 from flashover.goals import TopK
 from tests.support import Around, linear_problem
 
@@ -99,10 +103,45 @@ def test_what_cannot_keep_to_a_limit_is_refused():
         (lambda: greedy(model, inputs), "outside attack"),
         (lambda: PGD(0.1, max_queries=50).perturb(model, inputs, labels), "perturb"),
         (lambda: AttackCallback(PGD(0.1, max_queries=50), export_png=True), "export_png"),
+        (lambda: AttackCallback(PGD(0.1, max_queries=50), target="all"), "choose one `target`"),
         (lambda: PGD(0.1, max_queries=0), "max_queries"),
     ):
         with pytest.raises(InputError, match=message):
             call()
+
+
+def evaluated(attack, model, batch, **options):
+    evaluator = Evaluator(TensorAttacker(attack, model, torch.device("cpu"), **options), [batch], root=Path())
+    feed([evaluator], [batch])
+    return evaluator, evaluator.conclude()
+
+
+@pytest.mark.parametrize("target", [None, "least_likely"])
+def test_an_evaluation_asks_nothing_beyond_the_limit(target):
+    model, inputs, labels = marked_problem()
+    counting, attack = Counting(model, inputs, False), Square(0.001, max_queries=20, fixed_columns=[0])
+    evaluator, found = evaluated(attack, counting, (inputs, labels), target=target)
+    evaluator.save(found, Path("run"))
+    assert all(asked <= record.queries <= 20 for asked, record in zip(counting.asked, found.records, strict=True))
+    assert max(counting.asked) >= 19
+
+
+def test_a_limited_run_resumes_only_if_the_model_repeats_its_answers():
+    model, inputs, labels = marked_problem()
+    attack, first, again = LabelOnly(max_queries=30), Flaky(model), Flaky(model)
+    expected = evaluated(attack, first, (inputs, labels))[1].records
+    assert evaluated(attack, again, (inputs, labels))[1].records == expected
+    assert again.answered == 2 * len(inputs)
+    other = evaluated(attack, Flaky(lambda x: -model(x)), (inputs, labels))[1]
+    assert not any(record.clean_correct for record in other.records)
+
+
+def test_two_services_that_were_not_probed_stay_two_models():
+    model, inputs, labels = marked_problem()
+    for out in ("one", "two"):
+        flashover.audit(service := Flaky(model), (inputs, labels), 0.001, max_queries=20, out=out, progress=False)
+        assert service.answered <= 20 * len(inputs)
+    assert len(evaluations([Path("one"), Path("two")])) == 2
 
 
 class Flaky:
