@@ -58,7 +58,6 @@ def run(command: str, arguments: list[str]) -> None:
     one_each = len(budgets) == len(options.eps) and ("" not in budgets or len(budgets) == 1)
     require(one_each, "Give --eps once, or once for each norm, as in `--eps linf=8/255 --eps l2=0.5`.")
 
-    from flashover.reports import plots
     from flashover.reports.page import Report
 
     report = Report(runs, budgets.get("", budgets or None), options.name, options.data_name)
@@ -76,9 +75,12 @@ def run(command: str, arguments: list[str]) -> None:
             tell(f"Table: {page}")
         else:
             print(report.table.text(str(style)), end="")
-    for name, figure in report.figures().items() if options.figures else ():
-        plots.save(figure, path := page.with_name(f"{page.stem}_{name}.{options.figures}"))
-        tell(f"Figure: {path}")
+    if options.figures:
+        from flashover.reports import plots
+
+        for name, chart in report.charts().items():
+            plots.save(plots.accuracy_curves(chart), path := page.with_name(f"{page.stem}_{name}.{options.figures}"))
+            tell(f"Figure: {path}")
 
     worst = [case for cases in report.worst_cases.values() for case in cases]
     if least is not None and any(case.robust_accuracy.value < least for case in worst):

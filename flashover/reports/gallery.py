@@ -10,7 +10,7 @@ from flashover.evaluation.evaluator import Evaluator
 from flashover.evaluation.names import attack_names
 from flashover.evaluation.png_export import is_picture
 from flashover.evaluation.records import AttackRecords
-from flashover.reports import pictures, plots, speech
+from flashover.reports import curves, pictures, plots, speech
 
 
 def show(found: AttackRecords, evaluator: Evaluator, boards: Sequence[Any] = (), step: int = 0) -> None:
@@ -29,9 +29,9 @@ def show(found: AttackRecords, evaluator: Evaluator, boards: Sequence[Any] = (),
         assert found.folder is not None
         plots.publish(figure, found.folder / f"{file}.png", boards, f"{tag}/{name or file}", step)
 
-    if plots.has_curve(found):
-        series = plots.attack_series(attack_names([found])[0], found)
-        publish(plots.accuracy_curves([series], found.evidence.norm, [found]), "accuracy_curve")
+    if curves.has_curve(found):
+        series = curves.attack_series(attack_names([found])[0], found)
+        publish(plots.accuracy_curves(curves.chart([series], found.evidence.norm, [found])), "accuracy_curve")
     if found.settings.get("target") == "all":
         publish(plots.pair_heat_map(found), "least_distortion")
     if examples and rate:

@@ -13,20 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib.figure import Figure
 
 from flashover.errors import require
-from flashover.evaluation.extraction import find_extractions
+from flashover.evaluation.extraction import ExtractionRecord, find_extractions
 from flashover.evaluation.grouping import Evaluation, evaluations
 from flashover.evaluation.records import AttackRecords
 from flashover.evaluation.summary import summarise
 from flashover.evaluation.worst_case import comparisons, curves, eps_by_norm, unsearched, worst_cases
 from flashover.files import replacing
 from flashover.metrics import Proportion
-from flashover.reports import plots, tables
-from flashover.reports.extraction import extraction_curves, extraction_rows
+from flashover.reports import tables
+from flashover.reports.curves import Chart, Series, attack_series, chart, has_curve
 from flashover.reports.methods import methods
 from flashover.reports.models_table import ModelsTable
+from flashover.reports.svg import svg
 from flashover.reports.verdict import Finding, verdict
 
 FORMAT = 2
@@ -91,9 +91,9 @@ class Report:
         verdicts = ([found.title, *map(str, self._verdict(found))] for found in self.evaluations)
         return "\n\n".join("\n  ".join(lines) for lines in verdicts)
 
-    def figures(self) -> dict[str, Figure]:
+    def charts(self) -> dict[str, Chart]:
         """For each norm and goal, every model's curve and worst cases in one plot."""
-        plotted: dict[tuple[str, str], list[plots.Series]] = {}
+        plotted: dict[tuple[str, str], list[Series]] = {}
         for found in self.evaluations:
             own, cases = {(curve.norm, curve.goal): curve for curve in curves(found)}, self.worst_cases[found.title]
             for key in dict.fromkeys([*own, *((case.budget.norm, case.budget.goal) for case in cases)]):
@@ -103,24 +103,22 @@ class Report:
                 if key in own and any(len(case.standing) != len(own[key].distances) for case in here):
                     label += f" (line: n={len(own[key].distances)})"
                 points = [(case.budget.eps, case.robust_accuracy.value) for case in here]
-                plotted.setdefault(key, []).append(
-                    plots.Series(label, own[key].distances if key in own else (), points)
-                )
+                plotted.setdefault(key, []).append(Series(label, own[key].distances if key in own else (), points))
         attacks = [attack for found in self.evaluations for attack in found.attacks]
         return {
-            re.sub(r"\W+", "_", f"{norm} {goal}").strip("_"): plots.accuracy_curves(series, norm, attacks)
+            re.sub(r"\W+", "_", f"{norm} {goal}").strip("_"): chart(series, norm, attacks)
             for (norm, goal), series in plotted.items()
         }
 
     def html(self) -> str:
-        records, several = self.extractions, len(self.evaluations) > 1
-        drawn = [_drawn(figure) for figure in self.figures().values()] if several else []
+        several = len(self.evaluations) > 1
+        drawn = list(map(_drawn, self.charts().values())) if several else []
         return _template().render(
             title=self._title(),
             models=several and {"rows": self.table.rows(), "text_columns": self.table.text_columns, "curves": drawn},
             sections=[self._section(found) for found in self.evaluations],
             comparisons=self.comparisons and tables.comparison_rows(self.comparisons),
-            extraction=records and {"rows": extraction_rows(records), "curves": _drawn(extraction_curves(records))},
+            extraction=self.extractions and _extraction_section(self.extractions),
         )
 
     def notebook(self) -> str:
@@ -152,16 +150,16 @@ class Report:
 
     def _section(self, found: Evaluation) -> dict[str, Any]:
         named = list(zip(found.attacks, tables.headings(found.attacks), strict=True))
-        plotted: dict[tuple[str, str], list[plots.Series]] = {}
+        plotted: dict[tuple[str, str], list[Series]] = {}
         for attack, name in named:
-            if plots.has_curve(attack):
-                plotted.setdefault((attack.evidence.norm, attack.goal), []).append(plots.attack_series(name, attack))
+            if has_curve(attack):
+                plotted.setdefault((attack.evidence.norm, attack.goal), []).append(attack_series(name, attack))
         return {
             "title": found.title,
             "verdict": self._verdict(found),
             "table": tables.summary_rows(found.attacks),
             "notes": tables.remarks(found.attacks),
-            "curves": [_drawn(plots.accuracy_curves(own, norm, found.attacks)) for (norm, _), own in plotted.items()],
+            "curves": [_drawn(chart(own, norm, found.attacks)) for (norm, _), own in plotted.items()],
             "by_class": found.labelled and tables.class_rows(found.attacks),
             "methods": methods(found),
             "attacks": [_gallery(attack, name) for attack, name in named],
@@ -216,10 +214,16 @@ def _gallery(attack: AttackRecords, name: str) -> dict[str, Any]:
     }
 
 
-def _drawn(figure: Figure) -> str:
-    figure.set_dpi(200)  # sharp in print
+def _extraction_section(records: Sequence[ExtractionRecord]) -> dict[str, Any]:
+    from flashover.reports import extraction, plots  # Matplotlib is slow to import, and only this needs it
+
+    (figure := extraction.extraction_curves(records)).set_dpi(200)  # sharp in print
     plots.rendered(figure).save(buffer := io.BytesIO(), "PNG")
-    return _embedded(buffer.getvalue(), "image/png")
+    return {"rows": extraction.extraction_rows(records), "curves": _embedded(buffer.getvalue(), "image/png")}
+
+
+def _drawn(shown: Chart) -> str:
+    return _embedded(svg(shown).encode(), "image/svg+xml")
 
 
 def _embedded(content: bytes, kind: str) -> str:

@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -17,7 +17,7 @@ from PIL import Image
 from flashover.evaluation.records import AttackRecords, Record
 from flashover.files import replacing
 from flashover.metrics.evidence import norm_name
-from flashover.reports.units import in_255ths
+from flashover.reports.curves import Chart
 
 _MOST_CLASSES_SHOWN = 30
 # So that a print in grey tells the series apart.
@@ -44,47 +44,19 @@ def publish(figure: Figure | Image.Image, path: Path, boards: Sequence[Any], tag
         board.add_image(tag, np.asarray(image), step, dataformats="HWC")
 
 
-def has_curve(attack: AttackRecords) -> bool:
-    return bool(attack.records) and attack.evidence.speaks_for(attack.evidence.eps or 0.0)
-
-
-class Series(NamedTuple):
-    """One colour of a plot: each sample's least distance if those were sought, and accuracies at single budgets."""
-
-    label: str
-    distances: Sequence[float] = ()
-    points: Sequence[tuple[float, float]] = ()
-
-
-def attack_series(name: str, attack: AttackRecords) -> Series:
-    evidence, distances = attack.evidence, list(attack.breaking_distances().values())
-    robust = evidence.robust_accuracy(distances)
-    label = f"{name} (n={robust.total}{', targeted' * evidence.targeted}){robust.mark}"
-    if evidence.eps is None:
-        return Series(label, distances)
-    return Series(label, points=[(0, evidence.robust_accuracy(distances, 0).value), (evidence.eps, robust.value)])
-
-
-def accuracy_curves(series: Sequence[Series], norm: str, attacks: Sequence[AttackRecords]) -> Figure:
-    """Accuracy against the budget, in one norm. Nothing is drawn at a budget that was not searched."""
-    figure, unit = Figure(figsize=(5.2, 3.5)), 255 if in_255ths(norm, attacks) else 1
-    axes = figure.add_axes((0.12, 0.14, 0.84, 0.83))  # working out the margins would double the time
-    reached = [size for each in series for size in (*each.distances, *(eps for eps, _ in each.points))]
-    end, handles = 1.05 * max(filter(math.isfinite, reached), default=0) or 1.0, []
-    for number, each in enumerate(series):
-        style: dict[str, Any] = {"color": f"C{number}", "linestyle": _DASHES[number % len(_DASHES)]}
-        if len(distances := np.sort(each.distances)):
-            budgets = np.unique([0.0, *distances[np.isfinite(distances)], end])
-            left = 1 - np.searchsorted(distances, budgets, side="right") / len(distances)
-            lines = axes.plot(unit * budgets, 100 * left, drawstyle="steps-post", **style)
-        if each.points:
-            budgets, left = np.array(each.points).T
-            dots = axes.plot(unit * budgets, 100 * left, _MARKS[number % len(_MARKS)], c=f"C{number}", clip_on=False)
-        handles += lines if len(distances) else dots
-    axes.set(ylabel="accuracy left (%)", ylim=(-2, 102), xlim=(0, unit * end))
-    axes.set_xlabel(literal(f"{norm_name(norm)} budget ε{', in 255ths' * (unit > 1)}"))
+def accuracy_curves(chart: Chart) -> Figure:
+    figure = Figure(figsize=(5.2, 3.5))
+    axes, handles = figure.add_axes((0.12, 0.14, 0.84, 0.83)), []  # working out the margins would double the time
+    for number, line in enumerate(chart.lines):
+        colour, dashes, mark = f"C{number}", _DASHES[number % len(_DASHES)], _MARKS[number % len(_MARKS)]
+        if line.steps:
+            curve = axes.plot(*np.array(line.steps).T, drawstyle="steps-post", color=colour, linestyle=dashes)
+        if line.points:
+            dots = axes.plot(*np.array(line.points).T, mark, color=colour, clip_on=False)
+        handles += curve if line.steps else dots
+    axes.set(xlabel=literal(chart.x_label), ylabel=chart.y_label, xlim=(0, chart.end), ylim=(-2, 102))
     axes.grid(alpha=0.3)
-    axes.legend(handles, [literal(textwrap.fill(each.label, 48)) for each in series], fontsize="small")
+    axes.legend(handles, [literal(textwrap.fill(line.label, 48)) for line in chart.lines], fontsize="small")
     return figure
 
 

@@ -7,7 +7,8 @@ from flashover.errors import InputError
 from flashover.evaluation.records import AttackRecords, Record
 from flashover.evaluation.summary import summarise
 from flashover.metrics import Evidence, Proportion
-from flashover.reports.plots import accuracy_curves, attack_series, least_distortions
+from flashover.reports.curves import attack_series, chart
+from flashover.reports.plots import accuracy_curves, least_distortions
 from tests.support import rows
 
 LEAST = Evidence("l2", None)
@@ -35,7 +36,7 @@ def test_a_summary_counts_failures_and_the_already_wrong():
 
 
 def drawn(found):
-    return accuracy_curves([attack_series("a", found)], found.evidence.norm, [found]).axes[0].lines
+    return accuracy_curves(chart([attack_series("a", found)], found.evidence.norm, [found])).axes[0].lines
 
 
 def test_the_curve_steps_down_at_each_distance():

@@ -1,11 +1,14 @@
+import base64
 import csv
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from scipy.stats import binomtest
@@ -126,9 +129,10 @@ def test_bad_options_are_refused(arguments):
     assert status(*arguments) == 2
 
 
-def test_making_a_report_imports_no_torch():
+def test_making_a_report_imports_neither_torch_nor_matplotlib():
     write("run", "pgd", [0.1, HELD], eps=0.1)
-    program = "import sys, flashover.cli; flashover.cli.main(['report', 'run']); print('torch' in sys.modules)"
+    program = "import sys, flashover.cli; flashover.cli.main(['report', 'run']); "
+    program += "print('torch' in sys.modules or 'matplotlib' in sys.modules)"
     environment = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
     output = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True).stdout
     assert b"1 of 2 samples" in output
@@ -163,6 +167,21 @@ def test_the_page_is_self_contained_and_text_stays_text():
     assert "<b>" not in page
     assert "&lt;script&gt;" in page
     assert page.count('src="') == page.count('src="data:') > 0
+
+
+def test_the_pages_curve_steps_down_where_its_axes_say():
+    write("run", "least", [0.1, 0.2, 0.2, 0.4])
+    write("other", "least", [0.3], weights="b")
+    report("run", "other", "--name=<a> & \x01b", "--name=c")
+    drawing = re.search(r"svg\+xml;base64,([^\"]+)", Path("page.html").read_text(encoding="utf-8"))[1]
+    parts = list(ElementTree.fromstring(base64.b64decode(drawing)))
+    texts = {part.text: (float(part.get("x")), float(part.get("y"))) for part in parts if part.text}
+    assert "<a> & b" in texts
+    curve = next(part.get("d") for part in parts if part.get("stroke-width"))
+    across, down = (list(map(float, each)) for each in zip(*re.findall(r"H([\d.]+)V([\d.]+)", curve), strict=True))
+    assert across[1:4] == [texts[tick][0] for tick in ("0.1", "0.2", "0.4")]
+    per_cent = (texts["20"][1] - texts["100"][1]) / 80
+    assert [100 - (y - down[0]) / per_cent for y in down] == pytest.approx([100, 75, 25, 0, 0], abs=0.3)
 
 
 def test_a_folder_without_records_is_refused(capsys):
