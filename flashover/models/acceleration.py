@@ -18,6 +18,8 @@ _TUNE_AFTER_PASSES, _WITH_FOLDING, _IN_HALF_PRECISION = 200, 40, 16
 # Compile once the work done would have paid for it several times; counted, not timed, so that runs repeat.
 # On a GPU only: a CPU's compiled networks are no faster than the tuned copy, and small ones slower.
 _COMPILE_AFTER_MULTIPLICATIONS = 1e15
+# (channels_last, views), the quickest first.
+_LAYOUTS = (True, False), (True, True), (False, True)
 
 
 class Networks:
@@ -84,7 +86,7 @@ class Accelerated(Networks):
             (self.exact, self.coarse), self._eager = self._eager, None
             return True
         if out_of_memory or self._recipe is None:
-            return False  # a tuned copy needs no more memory than the model
+            return False  # on a card, a tuned copy needs no more memory than the model
         self.exact, self.coarse, self.resolution, self._recipe = self._judge, self._judge, 0.0, None
         return True
 
@@ -99,14 +101,14 @@ class Accelerated(Networks):
     def _tune(self, module: nn.Module) -> None:
         self._untuned, anatomy, agreement = None, self._diagnosis.anatomy, self._agreement()
 
-        def build(fold: bool, channels_last: bool, half: torch.dtype | None) -> Network:
+        def build(fold: bool, channels_last: bool, views: bool, half: torch.dtype | None) -> Network:
             return self._diagnosis.network(
-                tuning.tune(module, anatomy, fold=fold, channels_last=channels_last, half=half)
+                tuning.tune(module, anatomy, fold=fold, channels_last=channels_last, half=half, views=views)
             )
 
         half = self._half
-        for fold, channels_last in product((True, False), repeat=2):
-            exact, coarse = (partial(build, fold, channels_last, dtype) for dtype in (None, half))
+        for fold, layout in product((True, False), _LAYOUTS):
+            exact, coarse = (partial(build, fold, *layout, dtype) for dtype in (None, half))
             if (copied := agreement.built(exact, precise=True)) is not None:
                 self.exact, self.coarse, self._recipe = copied, copied, exact
                 if half is not None and (copied := agreement.built(coarse, precise=False)) is not None:

@@ -1,15 +1,19 @@
 """Stand-ins for the `forward` of frozen layers, which a CPU runs faster than PyTorch's own."""
 
 from abc import ABC, abstractmethod
+from itertools import product
 from typing import Any, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashover.models.precision import has_amx, native_bfloat16
 
 # Below this many multiplications in a call, calling into Python costs more than it saves.
 _LARGE_PRODUCT = 1_500_000
+# Likewise for the values of a convolution's input.
+_FEW_VALUES = 10_000
 
 
 class Kernel(ABC):
@@ -65,6 +69,37 @@ class Dense(Kernel):
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(gradient, self.weight.T, None, "none", [], "")
+
+
+class ConvKernel(Kernel):
+    """A convolution of which only the backward pass is replaced."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__(conv)
+        self.stride, self.padding = conv.stride[0], int(conv.padding[0])
+
+    def pays_for(self, x: Tensor) -> bool:
+        return x.ndim == 4 and x.numel() > _FEW_VALUES
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+
+
+class ThinConv(ConvKernel):
+    """For a first layer with no stride: one matrix product gives each tap's share, and the shares are added in place."""
+
+    @staticmethod
+    def suits(layer: nn.Module) -> bool:
+        return is_plain_conv(layer) and layer.in_channels <= 4 and layer.stride[0] == 1 and layer.kernel_size[0] <= 5
+
+    def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        (images, outputs, height, width), side = gradient.shape, self.weight.shape[2]
+        shares = self.weight.permute(2, 3, 1, 0).reshape(-1, outputs) @ gradient.movedim(1, 3).reshape(-1, outputs).T
+        total = gradient.new_zeros(shape[1], images, height + side - 1, width + side - 1)
+        taps = product(range(side), repeat=2)
+        for share, (down, across) in zip(shares.view(side**2, -1, images, height, width), taps, strict=True):
+            total.narrow(2, down, height).narrow(3, across, width).add_(share)
+        return F.pad(total.transpose(0, 1), [-self.padding] * 4).contiguous()
 
 
 class WaveformConv:

@@ -8,17 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashover.models.kernels import Kernel, is_plain_conv
+from flashover.models.kernels import ConvKernel, is_plain_conv
 
 _WANTED_CHANNELS = 12
-# On fewer, calling into Python costs more than it saves.
-_FEW_VALUES = 10_000
 
 
-class SubpixelConv(Kernel):
+class SubpixelConv(ConvKernel):
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__(conv)
-        self.stride, self.padding = conv.stride[0], int(conv.padding[0])
         outputs, channels, kernel, _ = conv.weight.shape
         self.hop = 1
         while channels * (self.hop * self.stride) ** 2 < _WANTED_CHANNELS:
@@ -38,12 +35,6 @@ class SubpixelConv(Kernel):
         if not is_plain_conv(layer):
             return False
         return layer.in_channels <= 4 or (layer.stride[0] == 2 and layer.kernel_size[0] % 2 == 0)
-
-    def pays_for(self, x: Tensor) -> bool:
-        return x.ndim == 4 and x.numel() > _FEW_VALUES
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         height, width = shape[2:]

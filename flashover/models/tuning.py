@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from flashover.models.anatomy import Anatomy
-from flashover.models.kernels import Dense, WaveformConv
+from flashover.models.kernels import Dense, ThinConv, WaveformConv
 from flashover.models.precision import mixed, native_bfloat16
 from flashover.models.subpixel import SubpixelConv
+from flashover.models.winograd import WinogradConv
 
-_KERNELS: tuple[Any, ...] = (Dense, SubpixelConv, WaveformConv)
+_KERNELS: tuple[Any, ...] = (Dense, ThinConv, SubpixelConv, WinogradConv, WaveformConv)
 
 
 def reduced_precision(device: torch.device, anatomy: Anatomy) -> torch.dtype | None:
@@ -27,9 +29,18 @@ def reduced_precision(device: torch.device, anatomy: Anatomy) -> torch.dtype | N
 
 
 def tune(
-    network: nn.Module, anatomy: Anatomy, *, fold: bool, channels_last: bool, half: torch.dtype | None
+    network: nn.Module,
+    anatomy: Anatomy,
+    *,
+    fold: bool,
+    channels_last: bool,
+    half: torch.dtype | None,
+    views: bool = True,
 ) -> Callable[[Tensor], Any]:
-    """A copy that shares every weight it does not change. The caller checks that it agrees with the original."""
+    """A copy that shares every weight it does not change. The caller checks that it agrees with the original.
+
+    `views` says that the network may call `view` after its last convolution, which channels-last would break.
+    """
     tuned = frozen_twin(network)
     layers: dict[str, Any] = {name: tuned.get_submodule(name) for name in anatomy.layers}
     if fold:
@@ -48,8 +59,8 @@ def tune(
             if kernel.suits(layer) and (channels_last or not isinstance(layer, nn.Conv2d)):
                 layer.forward = kernel(layer)
                 break
-    if convs:
-        # What follows the last convolution often calls view(), which channels-last would break.
+    _pool_before_relu(tuned)
+    if convs and views:
         _wrap(convs[-1], lambda forward, x: forward(x).contiguous())
     if half is None:
         return tuned
@@ -69,6 +80,14 @@ def frozen_twin(module: nn.Module, twins: dict[nn.Module, nn.Module] | None = No
         state["_modules"] = {name: m if m is None else frozen_twin(m, twins) for name, m in module._modules.items()}
         vars(twin).update(state)
     return twins[module]
+
+
+def _pool_before_relu(network: nn.Module) -> None:
+    """The two commute, and the ReLU then has a quarter of the values."""
+    for stack in (module for module in network.modules() if type(module) is nn.Sequential):
+        for (first, relu), (second, pool) in pairwise(list(stack._modules.items())):
+            if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
+                stack._modules[first], stack._modules[second] = pool, relu
 
 
 def _fold(layer: Any, norm: Any) -> None:

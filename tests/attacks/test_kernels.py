@@ -7,6 +7,7 @@ from torch import nn
 from flashover.models import kernels
 from flashover.models.precision import mixed
 from flashover.models.subpixel import SubpixelConv
+from flashover.models.winograd import WinogradConv
 
 needs_onednn = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
 
@@ -26,10 +27,24 @@ def assert_stands_in(kernel, layer, x, tolerance):
     ("channels", "kernel", "stride", "padding"),
     [c for c in itertools.product([1, 3, 8], [1, 3, 4, 7], [1, 2, 3], [0, 1, 3]) if c[3] < c[1]],
 )
-def test_subpixel_gradient_is_autograds(channels, kernel, stride, padding, monkeypatch):
-    monkeypatch.setattr("flashover.models.subpixel._FEW_VALUES", 0)
+def test_a_convolutions_gradient_is_autograds(channels, kernel, stride, padding, monkeypatch):
+    monkeypatch.setattr("flashover.models.kernels._FEW_VALUES", 0)
     conv = nn.Conv2d(channels, 5, kernel, stride, padding).double().requires_grad_(False)
-    assert_stands_in(SubpixelConv(conv), conv, torch.rand(2, channels, 13, 10, dtype=torch.float64), 1e-9)
+    for kind in (SubpixelConv, kernels.ThinConv) if stride == 1 else (SubpixelConv,):
+        assert_stands_in(kind(conv), conv, torch.rand(2, channels, 13, 10, dtype=torch.float64), 1e-9)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(24, 4, 4), (3, 14, 11), (37, 7, 8), (2, 40, 55)])
+def test_winograd_is_the_convolution(shape, bias):
+    conv = nn.Conv2d(6, 5, 3, padding=1, bias=bias).double().requires_grad_(False)
+    assert_stands_in(WinogradConv(conv), conv, torch.randn(shape[0], 6, *shape[1:], dtype=torch.float64), 1e-9)
+
+
+def test_winograd_rounds_well_within_the_referees_margin():
+    conv, x = nn.Conv2d(128, 96, 3, padding=1).requires_grad_(False), torch.randn(8, 128, 8, 8)
+    ours, exact = WinogradConv(conv)(x), conv.double()(x.double())
+    assert (ours - exact).std() < 5e-6 * exact.std()
 
 
 @needs_onednn
