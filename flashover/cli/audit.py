@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flashover.cli import suggestion
-from flashover.cli.report import number
+from flashover.cli.report import add_gate, check_worst_cases, number
 from flashover.errors import InputError, require
 
 _EXAMPLES = """examples:
@@ -37,6 +37,7 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
     add("--name", help="what the page calls the model")
     add("--data_name", metavar="NAME", help="what it calls the data")
     add("--save_examples", action="store_true", help="save the examples as safetensors")
+    add_gate(parser)
     add = parser.add_argument_group("the model").add_argument
     add("--weights", metavar="FILE", help="a state dict, training checkpoint or safetensors file")
     add("--mean", type=number, nargs="+", help="for a model that takes normalised images: each channel's mean")
@@ -74,11 +75,14 @@ def _goal(name: str, *settings: str) -> Any:
 def run(command: str, arguments: list[str]) -> None:
     options = vars(_options(command, arguments))
     require(options["eps"] is not None or not options["autoattack"], "--autoattack needs --eps.")
+    least = options.pop("min_robust_accuracy")
+    require(options["eps"] is not None or least is None, "--min_robust_accuracy needs --eps.")
 
     from flashover.attacks import AutoAttack
     from flashover.auditing import audit, best_device
     from flashover.datamodules.sources import open_data
     from flashover.networks.sources import open_model
+    from flashover.reports.page import Report
 
     def taken(*names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := options.pop(name)) is not None}
@@ -91,3 +95,5 @@ def run(command: str, arguments: list[str]) -> None:
     options |= {"name": options["name"] or source, "device": options["device"] or best_device()}
     found = audit(model, data, attacks=further, **threat, **options)
     print(f"{found}\n\nReport: {found.report(Path(found.folder, 'report.html'))}")
+    if least is not None:
+        check_worst_cases(Report([found.folder]), least, asked=True)

@@ -2,11 +2,16 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
+from typing import TYPE_CHECKING
 
 from flashover.errors import require
 from flashover.files import local_path, replacing
+
+if TYPE_CHECKING:
+    from flashover.reports.page import Report
 
 _SUFFIXES = {".html": "html", ".tex": "latex", ".md": "markdown", ".csv": "csv"}
 
@@ -21,6 +26,17 @@ def number(text: str) -> float:
 def budget(text: str) -> tuple[str, float]:
     norm, _, size = text.rpartition("=")
     return norm.lower(), number(size)
+
+
+def share(text: str) -> float:
+    if not 0 <= (value := number(text)) <= 1:
+        raise argparse.ArgumentTypeError("give a share between 0 and 1, such as 0.45")
+    return value
+
+
+def add_gate(parser: argparse.ArgumentParser) -> None:
+    gate = "exit with status 1 if any worst case is below this, and 2 if one is missing or unreliable"
+    parser.add_argument("--min_robust_accuracy", type=share, metavar="SHARE", help=gate)
 
 
 def _options(command: str, arguments: list[str]) -> argparse.Namespace:
@@ -41,8 +57,7 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
         metavar="[NORM=]EPS",
         help="take worst cases at this budget, in place of the attacks' own; give it once for each norm",
     )
-    gate = "exit with status 1 if any worst case is below this, and 2 if one is missing or unreliable"
-    parser.add_argument("--min_robust_accuracy", type=number, metavar="SHARE", help=gate)
+    add_gate(parser)
     return parser.parse_args(arguments)
 
 
@@ -50,7 +65,6 @@ def run(command: str, arguments: list[str]) -> None:
     options = _options(command, arguments)
     least, runs, budgets = options.min_robust_accuracy, list(map(local_path, options.runs)), dict(options.eps)
     page = local_path(options.out or runs[0] / "report.html")
-    require(least is None or 0 <= least <= 1, "--min_robust_accuracy is a share between 0 and 1, such as 0.45.")
     style = options.format or _SUFFIXES.get(page.suffix)
     fits = not options.out or (page.suffix in _SUFFIXES and _SUFFIXES[page.suffix] == style)
     require(fits, f"--out must end in the suffix of its format: {', '.join(_SUFFIXES)}.")
@@ -82,13 +96,18 @@ def run(command: str, arguments: list[str]) -> None:
             plots.save(plots.accuracy_curves(chart), path := page.with_name(f"{page.stem}_{name}.{options.figures}"))
             tell(f"Figure: {path}")
 
+    check_worst_cases(report, least, bool(budgets), tell)
+
+
+def check_worst_cases(report: "Report", least: float | None, asked: bool, tell: Callable[[str], None] = print) -> None:
+    """The gate. `asked` says that the user named budgets, so that having no worst case is an error without it too."""
     worst = [case for cases in report.worst_cases.values() for case in cases]
     if least is not None and any(case.robust_accuracy.value < least for case in worst):
         tell(f"Robust accuracy is below {least:.1%}.")
         raise SystemExit(1)
     complete = worst and all(report.worst_cases.values()) and not any(report.unsearched.values())
     require(
-        complete or (least is None and (worst or not budgets)),
+        complete or (least is None and (worst or not asked)),
         "Some records have no worst case. An attack with a budget speaks for that budget alone, and one without needs "
         "--eps. Attack at the budget that you mean, or use MinimumNorm.",
     )
