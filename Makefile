@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= data
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint docs gpu
 
 demo: .venv/.installed
 	$(BIN)/flashover demo
@@ -16,6 +16,9 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed
+	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true $(BIN)/mkdocs build --strict
 
 # For a machine with a card: the most important first, each with its share of ten minutes, and none stopping the rest.
 # The benchmarks need the peers (docs/benchmarks.md), CIFAR-10 in DATA or a network, and the victim trained here.

@@ -67,28 +67,31 @@ def audit(
     Args:
         model: A module or function from inputs to logits; or a hub name, a checkpoint, or `file.py:Name@weights`.
         data: A dataloader, Dataset, DataModule or `(inputs, labels)`; or a data set's name, a folder or a file.
-        eps: The budget. Without one there is only the curve.
-        norm: How a perturbation is measured.
-        curve_samples: How many samples give the curve, each for hundreds of passes; 0 for none. By default all if
+        eps: The largest perturbation allowed, in the inputs' units. Without it there is only the curve.
+        norm: How a perturbation is measured: linf, l2, l1 or l0.
+        curve_samples: How many samples give the curve, at hundreds of passes each; 0 for none. By default all if
             there is no `eps`, and otherwise the first 200, 8 for a large model on a CPU, or none under `max_queries`.
         attacks: Further attacks to run, such as `AutoAttack`.
         max_samples: Attacks only the first samples; None for all.
         mean: For a model that takes normalised images, what is subtracted from each channel. Your own batches are
             taken to be normalised already; Flashover's data sets, which give pixels, are normalised for it.
         std: What each channel is divided by.
-        input_key: The key or position of the inputs in a batch, where that cannot be told.
-        label_key: That of the labels.
-        fixed_keys: Those of the model's further arguments, in order, which are held fixed.
+        input_key: The key or position of the inputs in a batch, if that is ambiguous.
+        label_key: The key or position of the labels.
+        fixed_keys: The keys of the model's further arguments, in order. The attacks do not change them.
         mask_key: The entry that is true where each sample may change; by default one called `attack_mask`.
         name: What the report calls the model.
-        data_name: What it calls the data.
-        out: A new folder for the records, beside which a run that is cut short keeps its work.
+        data_name: What the report calls the data.
+        out: A new folder for the records. With one, the same call resumes a run that was interrupted.
         save_examples: Saves each attack's examples as `examples.safetensors`, beside its records.
         device: Moves the model there. By default a module stays where it is, and a named model goes to a GPU.
-        allow_chance_accuracy: Goes on with a model that does no better than guessing.
+        allow_chance_accuracy: Attacks a model even if it does no better than guessing, which is otherwise an error.
         progress: Shows a progress bar.
         **settings: For both attacks, such as `bounds`, `goal`, `levels`, `seed`. A `Table`'s
             columns keep by default to their range in the file, and to whole numbers if they hold no others.
+
+    Returns:
+        The figures, with a `report` method that writes the page.
     """
     data = open_data(data, settings.get("goal")) if isinstance(data, str | Path) else data
     if _has_row_for_each(settings.get("mask"), data):

@@ -31,17 +31,17 @@ class _Ascents(Trajectories):
 
 @dataclass(frozen=True)
 class APGD(BudgetAttack):
-    """PGD with momentum, which halves its step and returns to its best point whenever progress stalls.
+    """Auto-PGD (Croce and Hein 2020): PGD with momentum that halves its step size whenever progress stalls.
 
     The steps and the checkpoints are the paper's. It differs in that a sample stops at its first success, and that the
-    cross-entropy is taken in a form that does not saturate. With too few classes for a ratio, the margin is used.
+    cross-entropy is taken in a form that does not saturate. With under four classes, the margin replaces DLR.
 
     Args:
         loss: `ce` is the paper's APGD-CE, `untargeted_dlr` its APGD-DLR and `dlr` its APGD-T, which aims the
-            difference-of-logits ratio at one rival class at a time. `margin` does that with the plain margin.
+            difference-of-logits ratio at one wrong class at a time. `margin` does that with the plain margin.
         steps: The most steps in each run.
         rivals: How many of the likeliest wrong classes the margin and the ratio are aimed at.
-        restarts: How many times to start.
+        restarts: How many runs to make, each from a new starting point.
     """
 
     norm: Literal["linf", "l2", "l1"] | Norm = "linf"  # type: ignore[assignment]

@@ -48,13 +48,13 @@ class Attack(Settings, ABC):
     Args:
         bounds: The lowest and highest value of an input; each a number, or one for each feature.
         levels: Keeps examples on a grid of this many values between the bounds; 256 gives valid 8-bit images.
-        seed: With a sample's index, decides every random number drawn for it.
+        seed: Seeds the random numbers, together with each sample's index.
         goal: What counts as fooled; by default a wrong class.
         mask: True where a value may change, for every sample; or an image file that is light there.
         fixed_columns: The columns, along the inputs' last axis, that may not change.
         whole_columns: The columns that are whole numbers.
-        max_queries: The most calls of the model on each sample, with its examination and the referee's.
-        surrogate: A differentiable stand-in for the model, or its checkpoint, to steer by before any found inside it.
+        max_queries: The most calls of the model for each sample, including its examination and the referee's check.
+        surrogate: A differentiable stand-in for the model, or its checkpoint, whose gradient is tried first.
         without: The remedies for misleading gradients to switch off.
     """
 
@@ -154,7 +154,7 @@ class Attack(Settings, ABC):
         """Attacks a batch.
 
         Args:
-            model: A module or function from inputs to logits.
+            model: A module or function from inputs to logits, or to what the `goal` reads.
             inputs: Shape (samples, ...), within `bounds`.
             labels: The true classes; by default the model's own predictions.
             targets: The classes to reach; by default any wrong one will do.
@@ -279,14 +279,15 @@ class BudgetAttack(Attack):
         *,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """Examples to train on: every sample gets every step, and no referee is asked.
+        """Examples for training or transfer: every sample gets every step, and the referee does not check them.
 
         Args:
             model: The model as its weights now stand.
             inputs: Shape (samples, ...), within `bounds`.
             labels: The true classes.
             seed: Decides the random numbers, in place of the attack's; pass a new one for each batch.
-            loss: What to climb in place of the attack's own loss, given the logits and rows that hold `clean_logits`.
+            loss: What to maximise in place of the attack's own loss: a function of the logits, and of rows that hold
+                `clean_logits`.
             mask: True where a value may change.
         """
         require(self.max_queries is None, "perturb gives every sample every step, so it takes no max_queries.")

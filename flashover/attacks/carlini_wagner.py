@@ -17,18 +17,18 @@ from flashover.threats.vectors import length
 class CarliniWagnerL2(MinimisingAttack):
     """Minimises ‖x' − x‖₂² + c · max(κ − margin(x'), 0) over x' = mid + half · tanh(w), with a c for each sample.
 
-    It differs from the paper in two ways. Each c goes on from where the last one ended, and not from the clean input.
-    And by default it ends with a walk along the boundary, which mostly decides the distance; to report the paper's
-    method, give `finish=False`.
+    It differs from the paper in two ways. The search for each c starts where the last one ended, and not at the clean
+    input. And by default it finishes with a few of `MinimumNorm`'s steps along the decision boundary, which mostly
+    decide the distance. To report the method of Carlini and Wagner (2017), give `finish=False`.
 
     Args:
         search_steps: How many values of c to try.
         steps: The most Adam steps for each.
         initial_const: The first c.
-        confidence: κ, the lead in logits that an example needs.
+        confidence: κ, the margin in logits that an example needs.
         rate: Adam's learning rate.
         abort_early: Ends a sample's steps once its loss stops falling.
-        finish: Ends with a short walk along the boundary, which tightens the distances and fools the rest.
+        finish: Takes those finishing steps, which shrink the examples and search again where there is none.
     """
 
     search_steps: int = 5

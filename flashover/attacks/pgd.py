@@ -17,7 +17,7 @@ _LONGER_STEPS = Annealing(20, 0.5, 0.02)
 
 @dataclass(frozen=True)
 class FGSM(BudgetAttack):
-    """One steepest step of size `eps` up the cross-entropy."""
+    """The fast gradient sign method (Goodfellow et al. 2015): one step of size `eps` on the cross-entropy."""
 
     ranks_classes = False
 
@@ -28,12 +28,12 @@ class FGSM(BudgetAttack):
 
 @dataclass(frozen=True)
 class PGD(BudgetAttack):
-    """Steepest steps up the cross-entropy, each projected into the budget. A sample stops at its first success.
+    """Projected gradient descent (Madry et al. 2018) on the cross-entropy. A sample stops at its first success.
 
     Args:
         steps: The most steps in each restart.
         step_size: By default 2.5 · eps / steps.
-        restarts: How many times to start.
+        restarts: How many runs to make, each from a new starting point.
         random_start: Starts from a random point within the budget. Every restart but the first always does.
     """
 

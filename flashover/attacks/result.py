@@ -13,9 +13,9 @@ from flashover.metrics.evidence import breaking_distance
 
 @dataclass(frozen=True)
 class AttackResult:
-    """One row a sample, as judged by the referee.
+    """One row for each sample, as judged by the referee.
 
-    A sample that held has its clean input, `success` false and an infinite distance. One that met the goal
+    A sample that was not fooled has its clean input, `success` false and an infinite distance. One that met the goal
     unperturbed has `success` true and distance 0.
 
     Attributes:
@@ -27,7 +27,7 @@ class AttackResult:
         clean_prediction: The model's class for the clean input.
         adversarial_prediction: The model's class for the example.
         clean_correct: Whether the model is right on the clean input.
-        broken: Whether it is wrong on the example, which a targeted success at the label itself is not.
+        broken: Whether the model is wrong on the example. It differs from `success` only under a targeted attack.
         evidence: What was searched, and so which budgets the result speaks for.
         notes: One line for each fault that was found, with its remedy.
         remedies: For each sample, the remedy that its example was found by, if any.
@@ -48,15 +48,17 @@ class AttackResult:
 
     @property
     def clean_accuracy(self) -> Proportion:
+        """The share of samples that are right with no attack."""
         return Proportion.of(self.clean_correct.tolist())
 
     @property
     def success_rate(self) -> Proportion:
+        """The share of samples that meet the goal, including those that did so unperturbed."""
         return Proportion.of(self.success.tolist())
 
     @property
     def robust_accuracy(self) -> Proportion:
-        """The accuracy left when every example counts."""
+        """The share of samples that are right when clean, and for which no example was found."""
         return self.accuracy_at(None)
 
     def accuracy_at(self, eps: float | None) -> Proportion:

@@ -31,7 +31,7 @@ class Szegedy(MinimisingAttack):
         search_steps: How many values of c to try.
         steps: The most steps for each.
         rate: Adam's learning rate; by default 2% of the inputs' range, or 0.1 behind the sigmoid.
-        finish: Ends with a short walk along the boundary; by default only when c is searched for.
+        finish: Ends with a few steps along the decision boundary; by default only when c is searched for.
     """
 
     c: float | None = None

@@ -55,13 +55,14 @@ class AttackCallback(Callback):
         export_png: Also searches on the 8-bit grid, and saves each example as a PNG file that is judged again.
         mean: What the dataloader has subtracted from each channel, if it normalises.
         std: What it has divided each channel by.
-        allow_chance_accuracy: Outside a fit, goes on with a model that does no better than guessing.
-        input_key: The key or position of the inputs in a batch, where that cannot be told.
-        label_key: That of the labels.
-        fixed_keys: Those of the further arguments of the model's forward pass, in order, which are held fixed.
+        allow_chance_accuracy: Attacks a model even if it does no better than guessing. Outside a fit that is otherwise
+            an error, since it usually means wrong weights or normalisation.
+        input_key: The key or position of the inputs in a batch, if that is ambiguous.
+        label_key: The key or position of the labels.
+        fixed_keys: The keys of the further arguments of `forward`, in order. The attack does not change them.
         save_examples: Saves the examples as `examples.safetensors`, with a row for each row of `samples.csv`.
         model_name: What reports call the model.
-        data_name: What they call the data.
+        data_name: What reports call the data.
         mask_key: The batch's entry that is true where each sample may change; by default one called `attack_mask`.
 
     Attributes:

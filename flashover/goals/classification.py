@@ -22,7 +22,7 @@ def are_classes(scores: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Classification(Goal):
-    """Leave the anchor's class or, if `targeted`, reach it. This is every attack's goal by default."""
+    """Fooled when the model predicts a wrong class or, if `targeted`, the target. Every attack's default goal."""
 
     targeted: bool = False
 

@@ -21,6 +21,7 @@ class Segmentation(Quorum):
     Args:
         share: How many of the labelled pixels must be wrong or, if `targeted`, be as the target map says.
         ignore_index: The label of pixels that do not count.
+        targeted: Takes the labels as target maps. Passing `targets` to an attack sets this.
     """
 
     share: float = 0.5

@@ -13,7 +13,12 @@ from flashover.goals.quorum import Quorum
 
 @dataclass(frozen=True)
 class TopK(Quorum):
-    """Fooled when the label is not among the `k` likeliest classes or, if `targeted`, when the target is."""
+    """Fooled when the label is not among the `k` likeliest classes or, if `targeted`, when the target is.
+
+    Args:
+        k: How many of the model's first answers count.
+        targeted: Takes the labels as targets. Passing `targets` to an attack sets this.
+    """
 
     k: int = 5
     targeted: bool = False

@@ -46,7 +46,7 @@ class Victim(ClassifierModule):
         attack: Trains on this attack's examples, and keeps the most robust epoch as `best.ckpt`.
         trades: Trains by TRADES, with this weight on the divergence between clean and attacked outputs.
         attack_warmup: The share of the run over which the attack's budget grows from zero.
-        robust_samples: How many validation images meet a 20-step PGD during adversarial training.
+        robust_samples: How many validation images are attacked by a 20-step PGD during adversarial training.
         robust_eps: That PGD's budget; by default the attack's.
         mixed_precision: Trains in bfloat16 where the hardware has it. Evaluation stays in float32.
         weight_perturbation: γ of adversarial weight perturbation (Wu et al. 2020), such as 0.01.

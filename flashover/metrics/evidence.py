@@ -51,8 +51,8 @@ def breaking_distance(clean_correct: bool, broken: bool, distance: float) -> flo
 class Evidence:
     """What an attack searched.
 
-    A failure that it found counts at every budget that holds it. That a sample stands says something only at a budget
-    that was searched, and a search that stops at its first success has searched no budget but its own.
+    An example counts at every budget that is at least its distance. Finding none says something only at a budget that
+    was searched, and an attack that stops at its first success has searched no budget but its own.
 
     Attributes:
         norm: The name of the norm that its distances are in.

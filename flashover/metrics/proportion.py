@@ -9,7 +9,7 @@ _Z95 = 1.959963984540054
 
 @dataclass(frozen=True)
 class Proportion:
-    """`count` out of `total` independent samples. It is not `reliable` if a failed attack may have swollen it.
+    """`count` out of `total` independent samples. It is not `reliable` if a failed attack may have inflated it.
 
     >>> print(Proportion(81, 263))
     30.8% (25.5–36.6%, n=263)
@@ -28,11 +28,12 @@ class Proportion:
 
     @property
     def value(self) -> float:
+        """The share, from 0 to 1."""
         return self.count / self.total if self.total else math.nan
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval, which stays honest at 0% and 100%."""
+        """Wilson's 95% interval, which is valid even at 0% and 100%."""
         if not self.total:
             return 0.0, 1.0
         weight = self.total + _Z95**2

@@ -27,6 +27,7 @@ class Findings:
 
     @property
     def clean_accuracy(self) -> Proportion:
+        """The share of samples that are right with no attack."""
         return clean_accuracy(self._found)
 
     @property
