@@ -14,6 +14,7 @@ from torch import nn
 
 import flashover.datamodules  # noqa: F401 - the parser finds imported classes by their short names
 from flashover.attacks import FGSM, PGD, Audit, GeneratorAttack, PreparedModel
+from flashover.auditing import best_device
 from flashover.cli import parsing
 from flashover.cli.stored import stored_data
 from flashover.datamodules.own_data import OwnData
@@ -51,7 +52,7 @@ def _parser() -> parsing.Parser:
     parser.add_argument("--max_samples", type=int, default=1000)
     parser.add_argument("--data", type=LightningDataModule | None, help="by default, the first target's")
     parser.add_argument("--trust", action="append", default=[], help="a class of yours that a checkpoint may import")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=best_device())
     parser.add_argument("--devices", type=int, default=1, help="how many devices of that kind share the samples")
     parser.add_argument(
         "--allow_chance_accuracy", type=bool, default=False, help="go on with a target that only guesses"

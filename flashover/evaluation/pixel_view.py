@@ -27,7 +27,6 @@ class PixelView:
         std: Sequence[float] | None = None,
         on_passes: Callable[[int], object] | None = None,
     ) -> None:
-        require((mean is None) == (std is None), "Give both mean and std, or neither.")
         self.network, self._on_passes = network, on_passes
         self._normalise = None if mean is None or std is None else Normalise(mean, std)
         self._held: FixedInputs | None = None

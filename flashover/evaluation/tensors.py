@@ -28,7 +28,7 @@ from flashover.metrics.evidence import MASKED
 from flashover.models import checks
 from flashover.models.fixed_inputs import FixedValues, sharing_groups
 from flashover.models.isolation import isolated
-from flashover.networks.outputs import LogitReader, Reader, in_parts
+from flashover.networks.outputs import Reader, in_parts
 from flashover.threats.features import broadcasts
 from flashover.threats.masks import read_mask
 
@@ -130,8 +130,12 @@ class TensorAttacker(Attacker):
     def _turns(self, inputs: Tensor, labels: Tensor | None, indices: Tensor) -> list[tuple[Tensor, Tensor | None]]:
         if self.target is None:
             return [(torch.arange(len(inputs), device=self.device), None)]
-        seed = self.method.seed
-        logits = self._ask(LogitReader(), inputs) if self.limited else self.model.clean_logits(inputs, seed)
+        seed, read = self.method.seed, self.method.untargeted_goal.reader()
+        logits = self._ask(read, inputs) if self.limited else self.model.clean_logits(inputs, seed)
+        if are_classes(logits):
+            require(isinstance(self.target, int), "The model returns only classes, so `target` must be a class index.")
+            classes = max(int(self.target), int(logits.max()), 0 if labels is None else int(labels.max())) + 1
+            logits = (logits == torch.arange(classes, device=self.device)).float()
         return target_turns(self.target, logits, labels, seed, indices)
 
     def probe_context(self) -> list[str]:

@@ -16,7 +16,7 @@ from flashover.attacks import PGD, Attack, BudgetAttack
 from flashover.callbacks import AttackCallback, LastCheckpoint
 from flashover.callbacks.checkpointing import MostRobustCheckpoint
 from flashover.errors import require
-from flashover.evaluation.batches import Parts
+from flashover.evaluation.batches import Parts, inputs_and_labels
 from flashover.evaluation.tensors import TensorAttacker
 from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
@@ -149,7 +149,7 @@ class Victim(ClassifierModule):
             self.start_evaluators(TensorAttacker(check, self.network, self.device), self.robust_samples)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if not self._is_classifier():
+        if self._left_to_attacks(batch):
             return
         inputs, labels = self.labelled(batch)
         ids, logits = self._ids[dataloader_idx].next(len(inputs)), in_parts(self, inputs).float()
@@ -158,10 +158,13 @@ class Victim(ClassifierModule):
         if self._evaluators:
             self._evaluators[dataloader_idx].add((inputs, labels))
 
-    def _is_classifier(self) -> bool:
+    def _left_to_attacks(self, batch: Any) -> bool:
+        """Whether there are attacks to run, and no classes by which to measure a plain accuracy."""
         attacks = (c.attack for c in adapter.callbacks(self.trainer) if isinstance(c, AttackCallback))
-        goals = (attack.untargeted_goal for attack in attacks if isinstance(attack, Attack))
-        return adapter.fitting(self.trainer) or all(goal.has_classes for goal in goals)
+        goals = [attack.untargeted_goal for attack in attacks if isinstance(attack, Attack)]
+        if not goals or adapter.fitting(self.trainer):
+            return False
+        return not all(goal.has_classes for goal in goals) or inputs_and_labels(batch)[1] is None
 
     def reported(self, means: dict[str, float]) -> dict[str, float]:
         means |= self.robust_figures("robust_accuracy")

@@ -9,7 +9,7 @@ from flashover.metrics.proportion import Proportion
 
 _NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 MASKED = "-masked-"
-"""Joins a norm's name to what tells its mask from others."""
+"""Joins a norm's name to what tells its mask, or its fixed and whole columns, from others."""
 
 
 def unmasked(norm: str) -> str:
@@ -18,7 +18,7 @@ def unmasked(norm: str) -> str:
 
 def norm_name(norm: str) -> str:
     plain, *masks = norm.split(MASKED)
-    told = ("own masks" if mask == "each" else f"mask {mask}" for mask in masks)
+    told = ("own masks" if mask == "each" else f"limits {mask}" for mask in masks)
     return _NORM_NAMES.get(plain, plain) + f" ({', '.join(told)})" * bool(masks)
 
 

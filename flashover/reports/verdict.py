@@ -53,7 +53,7 @@ def _at_budget(case: WorstCase, clean: float, labelled: bool) -> Finding:
     budget, share = case.budget, case.robust_accuracy
     norm = unmasked(budget.norm)
     power = _POWERS.get(norm, f"change an input by up to {{}} in the {norm_name(norm)} norm")
-    power += " where the mask allows" * (norm != budget.norm)
+    power += " within its mask or column limits" * (norm != budget.norm)
     kept = "gets {} right" if labelled else "keeps its answer on {}"
     low, high = share.interval
     explanation = (

@@ -49,6 +49,8 @@ def test_masks_saved_as_pictures_beside_images_with_their_channels_last(problem)
     root = cli("test", "--model.network=nets.py:net@net.pt", *data, "--attacks+=MinimumNorm", "--attacks.norm=linf")
     found = [float(row["distance"]) for row in rows(only(root, "samples.csv"))]
     assert found == pytest.approx(exact, rel=0.01, abs=1e-4)
+    fitted = cli("fit", "--model.network=nets.py:net", *data, "--data.val_share=0.4", "--trainer.max_epochs=1")
+    assert only(fitted, "last.ckpt").is_file()  # masks do not get in the way of training
 
 
 def test_masks_that_do_not_fit_are_refused(problem):

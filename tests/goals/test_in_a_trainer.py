@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.functional.classification import multiclass_accuracy, multiclass_jaccard_index
+from torchvision.transforms.functional import to_pil_image
 
 from flashover.attacks import PGD, LabelOnly, MinimumNorm
 from flashover.callbacks import AttackCallback
@@ -112,6 +113,19 @@ def test_a_goal_on_the_audit_command(capsys):
         with pytest.raises(SystemExit):
             main(["audit", "nets.py:load", "data.npz", "--goal", *words.split()])
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_folder_needs_no_labels_and_an_embeddings_subfolders_are_no_classes(checkpoint, digits):
+    for number, name in enumerate(("ann", "bob")):
+        Path("faces", name).mkdir(parents=True)
+        to_pil_image(digits[0][number]).save(f"faces/{name}/1.png")
+    data = "--data=UnlabelledImages", "--data.root=faces", "--data.channels=1"
+    root = cli("test", "--ckpt_path", checkpoint, *data, "--attacks+=PGD", "--attacks.eps=0.5")
+    main(["audit", checkpoint, "faces", "--channels=1", "--eps=0.5", "--curve_samples=0", "--goal", "Embedding"])
+    for run in (root, "audit"):
+        found = {row["source"]: (row["clean_correct"], row["broken"]) for row in rows(only(run, "samples.csv"))}
+        assert found == dict.fromkeys(("ann/1.png", "bob/1.png"), ("True", "True"))
 
 
 class Own(Module):

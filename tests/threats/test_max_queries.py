@@ -126,6 +126,15 @@ def test_an_evaluation_asks_nothing_beyond_the_limit(target):
     assert max(counting.asked) >= 19
 
 
+def test_a_model_that_names_classes_is_pushed_to_a_target():
+    model, inputs, labels = linear_problem(classes=3, samples=6)
+    service = Flaky(model)
+    found = evaluated(LabelOnly(max_queries=40), service, (inputs, labels), target=1)[1]
+    assert [record.index for record in found.records] == (labels != 1).nonzero()[:, 0].tolist()
+    assert {record.adversarial_prediction for record in found.records} == {1}
+    assert service.answered <= 40 * len(found.records) + (labels == 1).sum()
+
+
 def test_a_limited_run_resumes_only_if_the_model_repeats_its_answers():
     model, inputs, labels = marked_problem()
     attack, first, again = LabelOnly(max_queries=30), Flaky(model), Flaky(model)
