@@ -12,15 +12,15 @@ from transformers import pipeline
 from benchmarks import harness
 from benchmarks.timings.bench import Bench, shown, steady
 from flashover.attacks import SpeechAttack
-from flashover.attacks.speech.prepared import PreparedRecogniser
 from flashover.attacks.speech.result import decibels, sixteen_bit
 from flashover.callbacks import SpeechAttackCallback
 from flashover.datamodules import SpeechClips
 from flashover.lightning_modules import SpeechVictim
+from flashover.networks.recognisers import SpeechModel
 
 NAME, TARGET, _PEER_STEPS = "facebook/wav2vec2-base-960h", "OPEN THE DOOR", 500
 # The defaults were chosen on the shortest clips.
-_SKIPPED = 5
+_SKIPPED = 6
 
 
 def chosen_clips(bench: Bench) -> Path:
@@ -30,11 +30,11 @@ def chosen_clips(bench: Bench) -> Path:
     return folder
 
 
-def call_seconds(model: PreparedRecogniser, clip: Tensor) -> float:
-    leaf, frames = clip.clone().requires_grad_(), [len(model.judge(clip))]
+def call_seconds(model: SpeechModel, clip: Tensor) -> float:
+    leaf = clip.clone().requires_grad_()
 
     def call() -> object:
-        return torch.autograd.grad(model.steer([leaf], frames)[0].sum(), leaf)
+        return torch.autograd.grad(model([leaf])[0].sum(), leaf)
 
     call()
     return steady(call, 1)[1]
@@ -57,8 +57,9 @@ def run(bench: Bench) -> None:
         return f"{len(peaks)} at {statistics.fmean(peaks):.1f} dB" if peaks else "none"
 
     results, seconds = harness.timed(lambda: attack(victim.network, clips, targets=TARGET))
-    prepared = PreparedRecogniser(victim.network)
-    floor = sum(result.queries * call_seconds(prepared, clip) for result, clip in zip(results, clips, strict=True))
+    floor = sum(
+        result.queries * call_seconds(victim.network.eval(), clip) for result, clip in zip(results, clips, strict=True)
+    )
     callback = bench.added_by(lambda: SpeechAttackCallback(attack), victim, data)
     cli = bench.cli_seconds("test", "--config=speech/wav2vec2", f"--data.root={folder}")
     peer = ASRAttacker(HuggingFaceCTCBackend(NAME, device=bench.device))
@@ -66,7 +67,9 @@ def run(bench: Bench) -> None:
     theirs, their_seconds = harness.timed(
         lambda: [torch.as_tensor(peer.cw(c[None], **settings)).flatten() for c in clips]
     )
-    harness.header("clips", "Python", "callback", "CLI", "floor", "decoded", "asr-attacks'", "its time", "speed-up")
+    harness.header(
+        "clips", "Python", "callback", "CLI", "plain calls", "decoded", "asr-attacks'", "its time", "speed-up"
+    )
     harness.row(
         f"{len(clips)} ({sum(map(len, clips)) / 16_000:.1f} s)",
         *map(shown, (seconds, callback, cli, floor)),

@@ -10,7 +10,7 @@ from flashover.cli import trainer
 from flashover.errors import require
 from flashover.evaluation.batches import inputs_and_labels
 from flashover.models.isolation import isolated
-from flashover.networks.recognisers import Recogniser
+from flashover.networks.recognisers import SpeechModel
 
 _LIMIT = 2**16
 
@@ -25,7 +25,7 @@ def largest_that_fits(fits: Callable[[int], bool], limit: int) -> int:
 
 
 def _pass(model: Any, batch: Any, device: torch.device) -> Callable[[int], torch.Tensor]:
-    if isinstance(getattr(model, "network", None), Recogniser):
+    if isinstance(getattr(model, "network", None), SpeechModel):
         longest = max((clip["waveform"] for clip in batch), key=len).to(device)
         return lambda size: sum(z.sum() for z in model.network([longest.clone().requires_grad_()] * size))  # type: ignore[return-value]
     sample = inputs_and_labels(batch)[0][:1].to(device)

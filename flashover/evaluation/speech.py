@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flashover.attacks.speech import ClipResult, SpeechAttack
-from flashover.attacks.speech.prepared import PreparedRecogniser
+from flashover.attacks.speech.attack import prepare
 from flashover.attacks.speech.result import FULL_SCALE
 from flashover.digests import digest
 from flashover.errors import InputError
@@ -17,14 +17,14 @@ from flashover.evaluation.records import Record
 from flashover.extras import import_extra
 from flashover.files import replacing
 from flashover.metrics import Evidence
-from flashover.networks.recognisers import Recogniser
+from flashover.networks.recognisers import SpeechModel
 
 _PARTS = ("name", "transcript", "target", "problem")
 _UNFOOLED = "Some clips were never fooled. With no budget, that is the attack's failure."
 
 
 class SpeechAttacker(Attacker):
-    """Writes a WAV file for each success. `network` is a Recogniser, or holds one as its own `network`."""
+    """Writes a WAV file for each success. `network` is a SpeechModel, or holds one as its own `network`."""
 
     def __init__(
         self,
@@ -33,13 +33,13 @@ class SpeechAttacker(Attacker):
         device: torch.device,
         on_passes: Callable[[int], object] | None = None,
     ) -> None:
-        recogniser = network if isinstance(network, Recogniser) else getattr(network, "network", None)
-        if not isinstance(recogniser, Recogniser):
+        recogniser = network if isinstance(network, SpeechModel) else getattr(network, "network", None)
+        if not isinstance(recogniser, SpeechModel):
             raise InputError("A speech attack needs a SpeechVictim as the model.")
         # A clip ends once its noise is quiet enough, so its distance is not the least.
         evidence = Evidence(attack.norm, None, attack.targeted, minimal=False)
         super().__init__(network, device, evidence, {"attack": attack.identity()}, "transcript", (-1.0, 1.0))
-        self.method, self.recogniser, self.model = attack, recogniser, PreparedRecogniser(recogniser)
+        self.method, self.recogniser, self.model = attack, recogniser, prepare(recogniser)
         self.model.on_passes, self.sample_rate = on_passes, recogniser.sample_rate
 
     def split(self, batch: Any) -> list[tuple[str, Tensor, Any]]:
@@ -52,7 +52,7 @@ class SpeechAttacker(Attacker):
         return [self._outcome(sample, result, exports) for sample, result in zip(samples, results, strict=True)]
 
     def group_size(self, sample: Sample) -> int:
-        return 1 if self.device.type == "cpu" else 32
+        return 32 if self.model.batches(sample.inputs.to(self.device)) else 1
 
     def output(self, inputs: Tensor) -> Any:
         return self.recogniser([inputs])

@@ -8,24 +8,25 @@ from torch import nn
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from flashover import lightning_adapter as adapter
-from flashover.attacks.speech import decoding
 from flashover.callbacks import AttackCallback
 from flashover.errors import require
 from flashover.evaluation.sample_ids import SampleIds
-from flashover.networks.recognisers import HubRecogniser, Recogniser
+from flashover.networks.recognisers import Recogniser
 from flashover.networks.weights import load_weights_file
+from flashover.networks.whisper import hub_recogniser
 
 
 class SpeechVictim(LightningModule):
-    """Reports the word and character error rates of a CTC recogniser, on the clips that have transcripts.
+    """Reports the word and character error rates of a recogniser, on the clips that have transcripts.
 
     Args:
-        name: A Hugging Face CTC model.
+        name: A Hugging Face CTC or Whisper model.
         network: Your own module, from waveforms (clips, samples) and lengths to logits (clips, frames, symbols).
         weights: A state dict or safetensors file to load into it.
         symbols: The text of each of its outputs. A space may be written `|`.
         blank: Which of its outputs is CTC's blank.
         sample_rate: The rate that it expects.
+        language: The language that Whisper should transcribe, such as `en`. By default it detects one.
     """
 
     def __init__(
@@ -36,11 +37,15 @@ class SpeechVictim(LightningModule):
         symbols: str | list[str] | None = None,
         blank: int = 0,
         sample_rate: int = 16_000,
+        language: str | None = None,
     ) -> None:
         super().__init__()
         require((network is None) == (symbols is None), "Give both network and symbols, or neither.")
+        require(network is None or language is None, "Only Whisper takes a language.")
         self.network = (
-            HubRecogniser(name) if network is None else Recogniser(network, list(symbols or ()), blank, sample_rate)
+            hub_recogniser(name, language)
+            if network is None
+            else Recogniser(network, list(symbols or ()), blank, sample_rate)
         )
         if weights is not None:
             load_weights_file(self.network.network, weights, normalisation_given=True)
@@ -56,12 +61,12 @@ class SpeechVictim(LightningModule):
         self._problems: list[str] = []
 
     def test_step(self, batch: list[dict[str, Any]], batch_idx: int, dataloader_idx: int = 0) -> None:
-        alphabet, counts = self.network.alphabet, self._ids[dataloader_idx].next(len(batch)).counts
+        model, counts = self.network, self._ids[dataloader_idx].next(len(batch)).counts
         for clip in (clip for clip, counted in zip(batch, counts, strict=True) if counted):
-            if clip["problem"]:
-                self._problems.append(f"{clip['name']}: {clip['problem']}")
-            elif truth := alphabet.spoken(clip["transcript"] or ""):
-                self._pairs.append((decoding.greedy(self.network([clip["waveform"]])[0], alphabet), truth))
+            if problem := clip["problem"] or model.refusal(clip["waveform"]):
+                self._problems.append(f"{clip['name']}: {problem}")
+            elif truth := model.spoken(clip["transcript"] or ""):
+                self._pairs.append((model.spoken(model.transcribe(clip["waveform"])), truth))
 
     def on_test_epoch_end(self) -> None:
         pairs, problems = self._ranks.gather(self._pairs), self._ranks.gather(self._problems)

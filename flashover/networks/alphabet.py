@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from torch import Tensor
+
 from flashover.errors import require
 
 
@@ -10,13 +12,14 @@ class Alphabet:
     """Turns text into a recogniser's tokens and back.
 
     Args:
-        symbols: The text of each output. A space may be written `|`.
+        symbols: The text of each output. If none is a space, `|` stands for one.
         blank: Which output is CTC's blank.
     """
 
     def __init__(self, symbols: Sequence[str], blank: int = 0) -> None:
         require(0 <= blank < len(symbols), f"blank is {blank}, but there are {len(symbols)} symbols.")
-        self.symbols, self.blank = [" " if symbol == "|" else symbol for symbol in symbols], blank
+        space = " " if " " in symbols else "|"
+        self.symbols, self.blank = [" " if symbol == space else symbol for symbol in symbols], blank
         self._tokens = {s: token for token, s in enumerate(self.symbols) if token != blank and len(s) == 1}
         self.space = self._tokens.get(" ")
 
@@ -38,3 +41,8 @@ class Alphabet:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return "".join(self.symbols[token] for token in tokens).strip()
+
+    def best_path(self, logits: Tensor) -> str:
+        """Greedy decoding of logits (frames, symbols)."""
+        path = logits.argmax(1).unique_consecutive()
+        return self.decode(path[path != self.blank].tolist())

@@ -1,6 +1,9 @@
-"""CTC speech recognisers whose answer for a clip does not depend on the other clips of its batch."""
+"""Speech recognisers whose answer for a clip does not depend on the other clips of its batch."""
 
-from collections.abc import Sequence
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +15,30 @@ from flashover.extras import import_extra
 from flashover.networks.alphabet import Alphabet
 from flashover.networks.hub_sources import unloaded
 
+log = logging.getLogger(__name__)
 
-class Recogniser(nn.Module):
+
+class SpeechModel(nn.Module, ABC):
+    """Turns a waveform at its `sample_rate` into text."""
+
+    rebuildable = False  # no checkpoint holds one
+    network: Any
+    sample_rate: int
+
+    @abstractmethod
+    def transcribe(self, waveform: Tensor) -> str:
+        """By greedy decoding."""
+
+    @abstractmethod
+    def spoken(self, text: str) -> str:
+        """The form in which texts are compared for an error rate."""
+
+    def refusal(self, waveform: Tensor) -> str | None:
+        """Why the model cannot take this clip, if it cannot."""
+        return None
+
+
+class Recogniser(SpeechModel):
     """Wraps a module from waveforms (clips, samples) and their lengths to logits (clips, frames, symbols).
 
     Args:
@@ -22,8 +47,6 @@ class Recogniser(nn.Module):
         blank: Which output is CTC's blank.
         sample_rate: The rate that the module expects.
     """
-
-    rebuildable = False  # no checkpoint holds one
 
     def __init__(self, network: nn.Module, symbols: Sequence[str], blank: int = 0, sample_rate: int = 16_000) -> None:
         super().__init__()
@@ -36,6 +59,12 @@ class Recogniser(nn.Module):
             return [self._together([waveform])[0].float() for waveform in waveforms]
         return [logits[:count].float() for logits, count in zip(self._together(waveforms), frames, strict=True)]
 
+    def transcribe(self, waveform: Tensor) -> str:
+        return self.alphabet.best_path(self([waveform])[0])
+
+    def spoken(self, text: str) -> str:
+        return self.alphabet.spoken(text)
+
     def _together(self, waveforms: Sequence[Tensor]) -> Tensor:
         lengths = torch.tensor([len(waveform) for waveform in waveforms], device=waveforms[0].device)
         output = self.network(pad_sequence(list(waveforms), batch_first=True), lengths)
@@ -47,6 +76,36 @@ class Recogniser(nn.Module):
         return logits
 
 
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InputError(f"The recogniser {name} could not be loaded: {str(error).splitlines()[0]}") from error
+
+
+def pretrained(kind: str, name: str) -> tuple[Any, Any, Any]:
+    """A Hugging Face model of that class, its feature extractor and its tokenizer.
+
+    They are loaded apart, since a processor with a language model would need that decoder's libraries too.
+    """
+    transformers = import_extra("transformers", "speech")
+    with loading(name):
+        model, report = getattr(transformers, kind).from_pretrained(
+            name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+        )
+        missing = unloaded(report["missing_keys"])
+        require(not missing, f"it has no trained weights for {missing}. Name a model that was trained to transcribe.")
+        parts = transformers.AutoFeatureExtractor, transformers.AutoTokenizer
+        extractor, tokenizer = (part.from_pretrained(name, trust_remote_code=False) for part in parts)
+    return model, extractor, tokenizer
+
+
+def _has_language_model(name: str) -> bool:
+    files = import_extra("transformers.utils", "speech")
+    return files.cached_file(name, "alphabet.json", _raise_exceptions_for_missing_entries=False) is not None
+
+
 class HubRecogniser(Recogniser):
     """A Hugging Face CTC model that reads raw waveforms, such as wav2vec2, HuBERT or WavLM.
 
@@ -55,25 +114,22 @@ class HubRecogniser(Recogniser):
     """
 
     def __init__(self, name: str = "facebook/wav2vec2-base-960h") -> None:
-        transformers = import_extra("transformers", "speech")
-        try:
-            model, loading = transformers.AutoModelForCTC.from_pretrained(
-                name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-            )
-            processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"The CTC model {name} could not be loaded: {str(error).splitlines()[0]}") from error
+        model, extractor, tokenizer = pretrained("AutoModelForCTC", name)
         require(
             model.main_input_name == "input_values", f"{name} reads spectrograms, which cannot be attacked by name."
         )
-        missing = unloaded(loading["missing_keys"])
-        require(not missing, f"{name} has no trained weights for {missing}. Name a model that was fine-tuned for CTC.")
+        if _has_language_model(name):
+            log.warning("%s comes with a language model. Texts are decoded, and attacks judged, without it.", name)
         # Only training reads it, and most checkpoints leave it random, which would make every load another model.
         if getattr(model.base_model, "masked_spec_embed", None) is not None:
             model.base_model.masked_spec_embed.data.zero_()
-        symbols = processor.tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size)))
-        super().__init__(model, symbols, processor.tokenizer.pad_token_id, processor.feature_extractor.sampling_rate)
-        self.name, self.normalises = name, processor.feature_extractor.do_normalize
+        # On loading, some versions of transformers keep the saved delimiter only in this map.
+        delimiter = tokenizer.special_tokens_map.get("word_delimiter_token")
+        delimiter = delimiter or getattr(tokenizer, "word_delimiter_token", None)
+        symbols = tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size)))
+        spaced = [" " if symbol == delimiter else symbol for symbol in symbols]
+        super().__init__(model, spaced, tokenizer.pad_token_id, extractor.sampling_rate)
+        self.name, self.normalises = name, extractor.do_normalize
 
     def _together(self, waveforms: Sequence[Tensor]) -> Tensor:
         model: Any = self.network

@@ -75,6 +75,15 @@ def test_the_three_forms_of_the_path_loss_are_one_function():
     assert len(LOSSES) == 13
 
 
+def test_the_worst_frame_loss_also_moves_frames_that_are_nearly_as_bad():
+    logits = torch.tensor([[0.0, 3.0], [0.0, 2.9], [0.0, -20.0]], requires_grad=True)
+    (gradient,) = torch.autograd.grad(
+        LOSSES["worst_frame"](Frames(logits, 0, [], [], lambda: torch.zeros(3).long()), 0), logits
+    )
+    share = 1 / (1 + math.exp(-0.1))
+    assert gradient[:, 1].tolist() == pytest.approx([share, 1 - share, 0], abs=1e-6)
+
+
 def test_alignments():
     logits, doubled = torch.zeros(17, 3), [1, 1]
     assert align("sparse", logits, doubled, 0).tolist() == [0] * 4 + [1, 0, 0, 0] + [0] * 4 + [1, 0, 0, 0, 0]

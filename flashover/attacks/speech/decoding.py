@@ -15,8 +15,7 @@ _PRIVATE_USE = 0xF0000
 
 
 def greedy(logits: Tensor, alphabet: Alphabet) -> str:
-    path = logits.argmax(1).unique_consecutive()
-    return alphabet.decode(path[path != alphabet.blank].tolist())
+    return alphabet.best_path(logits)
 
 
 def has_beam_search() -> bool:

@@ -68,6 +68,14 @@ def _adaptive_kappa(f: Frames, kappa: float) -> Tensor:
     return torch.maximum(f.lead(f.scores), -kappa * (best - worst).detach()).sum()
 
 
+def _worst_frame(f: Frames, _: float) -> Tensor:
+    """max d, with the gradient of its smooth form. Its own would mend one frame a step, and break others."""
+    leads = f.lead(f.scores)
+    width = 1.0 if f.on == "logits" else 0.1
+    smooth = width * (leads / width).logsumexp((0, 1))
+    return smooth + (leads.max() - smooth).detach()
+
+
 def _weighted_max_min(f: Frames, _: float) -> Tensor:
     probabilities = f.logits.softmax(1)
     return ((1 - probabilities.gather(1, f.path)) * f.lead(probabilities)).sum()
@@ -78,7 +86,7 @@ LOSSES: dict[LossName, Callable[[Frames, float], Tensor]] = {
     "ctc": lambda f, _: f.ctc(f.target),
     "carlini_wagner": lambda f, kappa: f.lead(f.scores).clamp_min(-kappa).sum(),
     "adaptive_kappa": _adaptive_kappa,
-    "worst_frame": lambda f, _: f.lead(f.scores).max(),
+    "worst_frame": _worst_frame,
     "single_path_ctc": _path_loss,
     "log_probabilities": _path_loss,
     "cumulative_log_probabilities": _path_loss,

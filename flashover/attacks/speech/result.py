@@ -1,4 +1,4 @@
-"""A clip under attack, and what came of it."""
+"""What came of attacking a clip."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from flashover.attacks.speech import decoding
-from flashover.attacks.speech.prepared import PreparedRecogniser
-from flashover.attacks.speech.transcription import Transcription, error_rates
+from flashover.attacks.speech.listener import Clip, Listener
 from flashover.engine import referee
 from flashover.engine.rows import Samples
 from flashover.engine.sampling import Measured
@@ -25,16 +23,6 @@ def sixteen_bit(waveform: Tensor) -> Tensor:
 
 def decibels(ratio: Tensor) -> float:
     return 20 * math.log10(ratio) if ratio > 0 else -math.inf
-
-
-@dataclass
-class Clip:
-    clean: Tensor
-    clean_logits: Tensor
-    goal: Transcription
-
-    def tokens(self, text: str | None) -> list[int]:
-        return self.goal.alphabet.encode(text or "")
 
 
 @dataclass(frozen=True)
@@ -59,33 +47,29 @@ class ClipResult:
         return self.success
 
 
-def verdict(model: PreparedRecogniser, clip: Clip, example: Tensor, calls: int, norm: Norm) -> ClipResult:
+def verdict(model: Listener, clip: Clip, example: Tensor, calls: int, norm: Norm) -> ClipResult:
     """Has the referee judge `example`, which may be padded, and measures it."""
     goal, sample, example = clip.goal, Samples(), example[None, : len(clip.clean)]
-    sample.clean, sample.clean_logits = clip.clean[None], clip.clean_logits[None]
-    sample.anchor = sample.verdict_margin = sample.full(0)
+    sample.clean, reading = clip.clean[None], model.read(example[0])
+    sample.anchor = sample.verdict_margin = sample.clean_logits = sample.full(0)
+    heard = Measured(sample.full(1 if goal.holds(reading) else -1), sample.full(0), sample.full(1))
     space = Space(norm, None, _SIXTEEN_BITS.like(example))
-    found = referee.judge(
-        lambda s, x: Measured(model.judge(x[0])[None], s.full(0), s.full(1)), space, goal, sample, example
-    )
-    success, logits = bool(found.success), found.scores[0]
+    success = bool(referee.judge(lambda *_: heard, space, goal, sample, example).success)
     adversarial = (example[0] if success else clip.clean).clone()
-    delta, texts = adversarial - clip.clean, {"greedy": decoding.greedy(logits, goal.alphabet)}
-    if goal.decoder != "greedy" or decoding.has_beam_search():
-        texts["beam"] = decoding.beam(logits, goal.alphabet, goal.beam_width)
+    reading = reading if torch.equal(adversarial, example[0]) else model.read(adversarial)
+    delta, texts = adversarial - clip.clean, {"greedy": reading.greedy}
+    if goal.decoder != "greedy" or reading.has_cheap_beam():
+        texts["beam"] = reading.beam(goal.beam_width)
     by_beam = goal.decoder == "beam" or (goal.decoder == "either" and not goal.met_by(texts["greedy"]))
     text = texts["beam" if by_beam else "greedy"]
-    wer, cer = error_rates(text, goal.truth if goal.target is None else goal.target)
-    tokens = logits.argmax(1).unique_consecutive()
+    wer, cer = goal.errors(text)
     figures: dict[str, float | str | bool] = {
         "greedy_success": goal.met_by(texts["greedy"]),
         "beam_success": goal.met_by(texts["beam"]) if "beam" in texts else "",
         "beam_prediction": texts.get("beam", ""),
         "wer": wer,
         "cer": cer,
-        "decoder_score": float(
-            decoding.log_likelihood(logits, tokens[tokens != goal.alphabet.blank].tolist(), goal.alphabet.blank)
-        ),
+        "decoder_score": reading.log_probability(),
         "snr_db": -decibels(delta.norm() / clip.clean.norm()),
         "peak_db": decibels(delta.abs().max() / clip.clean.abs().max()),
     }
@@ -96,8 +80,8 @@ def verdict(model: PreparedRecogniser, clip: Clip, example: Tensor, calls: int, 
         queries=calls + 1,
         truth=goal.truth,
         target=goal.target,
-        clean_text=decoding.greedy(clip.clean_logits, goal.alphabet),
+        clean_text=clip.clean_text,
         text=text,
         figures=figures,
-        clean_correct=not goal.holds(clip.clean_logits),
+        clean_correct=clip.clean_correct,
     )
