@@ -6,17 +6,20 @@ Each result is added to a journal, so a run can be stopped and continued, and a 
 import argparse
 import io
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import soundfile
 import torch
 import transformers
+import yaml
 from torch import Tensor
 
 from benchmarks import harness
@@ -129,21 +132,26 @@ def wav2vec2(clips: list[Row], journal: Journal, device: str) -> None:
 
 
 def whisper(clips: list[Row], journal: Journal, device: str) -> None:
-    recipe = SpeechAttack(norm="l2", start_db=-32, enough_db=-36)
-    recipes = {
-        "whisper": (recipe, "Open the door."),
-        "whisper_untargeted": (replace(recipe, loss="inverted_ctc", start_db=-40, enough_db=-40), None),
-    }
-
     def cells() -> Iterator[tuple[object, ...]]:
-        for name, (attack, target) in recipes.items():
+        for name in ("whisper", "whisper_untargeted"):
+            recipe = yaml.safe_load((files("flashover") / "configs" / "speech" / f"{name}.yaml").read_text())
+            attack = SpeechAttack(**recipe["attacks"][0]["init_args"]["attack"]["init_args"])
+            target = recipe["data"]["init_args"]["target"] if attack.targeted else None
             measure = partial(attacked, WHISPER, attack, target, device=device)
             rows = list(journal.rows((f"{name} {clip['name']}", partial(measure, clip)) for clip in clips))
+            # A clip that the model gets wrong as it is says nothing about the attack.
+            rows = [row for row in rows if not (row["fooled"] and row["snr"] == math.inf)]
+            if not rows:
+                continue
             fooled, lengths = [row for row in rows if row["fooled"]], [row["length"] for row in rows]
             yield (
                 *(f"`speech/{name}`", f"{len(rows)} of {min(lengths):.1f} to {max(lengths):.1f} s", len(fooled)),
                 *(sum(row["snr"] >= 30 for row in fooled), mean(fooled, "snr")),
-                *(f"{min(row['snr'] for row in fooled):.1f}", mean(rows, "calls", 0), mean(rows, "seconds", 0)),
+                *(
+                    f"{min((row['snr'] for row in fooled), default=math.nan):.1f}",
+                    mean(rows, "calls", 0),
+                    mean(rows, "seconds", 0),
+                ),
             )
 
     columns = "Recipe", "Clips", "Fooled", "At 30 dB or better", "Mean SNR, dB", "Worst", "Calls", "Time a clip, s"
@@ -209,7 +217,7 @@ def main() -> None:
     parser.add_argument("--clips", required=True, help="a folder of speech")
     parser.add_argument("--samples", type=int, help="how many clips, spread evenly over the lengths")
     parser.add_argument("--journal", type=Path, default=Path("runs/speech.jsonl"))
-    parser.add_argument("--minutes", type=float, default=float("inf"), help="starts nothing new after this long")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="starts nothing new after this long")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()

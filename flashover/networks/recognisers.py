@@ -91,8 +91,9 @@ def pretrained(kind: str, name: str) -> tuple[Any, Any, Any]:
     """
     transformers = import_extra("transformers", "speech")
     with loading(name):
+        # On a GPU, transformers would otherwise download kernels whenever the model changes mode.
         model, report = getattr(transformers, kind).from_pretrained(
-            name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            name, trust_remote_code=False, use_kernels=False, dtype=torch.float32, output_loading_info=True
         )
         missing = unloaded(report["missing_keys"])
         require(not missing, f"it has no trained weights for {missing}. Name a model that was trained to transcribe.")

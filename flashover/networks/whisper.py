@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashover.errors import InputError, require
+from flashover.errors import require
 from flashover.extras import import_extra
 from flashover.networks.recognisers import HubRecogniser, SpeechModel, loading, pretrained
 
@@ -24,6 +24,13 @@ class WhisperRecogniser(SpeechModel):
         super().__init__()
         self.name, self.language = name, language
         self.network, self.extractor, self.tokenizer = pretrained("WhisperForConditionalGeneration", name)
+        self.tokenizer.clean_up_tokenization_spaces = False  # it does not apply, and warns on decoding
+        settings = self.network.generation_config
+        require(
+            getattr(settings, "no_timestamps_token_id", None) and not getattr(settings, "return_timestamps", False),
+            f"{name} must write no timestamps. In its generation_config.json, give no_timestamps_token_id and "
+            "switch return_timestamps off.",
+        )
         self.sample_rate = self.extractor.sampling_rate
         self.filters: Tensor
         self.register_buffer("filters", torch.tensor(self.extractor.mel_filters).T.float(), persistent=False)
@@ -31,7 +38,7 @@ class WhisperRecogniser(SpeechModel):
         self._normaliser = normalisers.EnglishTextNormalizer(self.tokenizer.english_spelling_normalizer or {})
         if language is not None:
             codes = import_extra("transformers.models.whisper.tokenization_whisper", "speech").TO_LANGUAGE_CODE
-            known = getattr(self.network.generation_config, "lang_to_id", None) or {}
+            known = getattr(settings, "lang_to_id", None) or {}
             token = f"<|{codes.get(language.lower(), language.lower())}|>"
             require(token in known, f"{name} cannot be set to the language {language!r}.")
 
@@ -68,7 +75,7 @@ class WhisperRecogniser(SpeechModel):
             verbosity.set_verbosity(before)
 
     def text(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+        return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
     def transcribe(self, waveform: Tensor) -> str:
         return self.text(self.generate(waveform)[0].tolist())
@@ -84,6 +91,5 @@ def hub_recogniser(name: str, language: str | None = None) -> SpeechModel:
         config = import_extra("transformers", "speech").AutoConfig.from_pretrained(name, trust_remote_code=False)
     if config.model_type == "whisper":
         return WhisperRecogniser(name, language)
-    if language is not None:
-        raise InputError(f"Only Whisper takes a language, and {name} is a {config.model_type} model.")
+    require(language is None, f"Only Whisper takes a language, and {name} is a {config.model_type} model.")
     return HubRecogniser(name)

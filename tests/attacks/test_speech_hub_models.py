@@ -108,3 +108,15 @@ def test_a_clip_does_not_depend_on_the_one_before(tmp_path):
     (alone,) = attack(prepared, [clip(0.2, 1)], targets="AB")
     assert second.success
     assert (second.adversarial - alone.adversarial).abs().max() <= 2 / 32768
+
+
+@pytest.fixture
+def name(tmp_path):
+    """Before the `gpu` fixture, since transformers cannot be imported on the pretend device."""
+    return saved(tmp_path / "model")
+
+
+def test_clips_that_share_a_gpu_decode_to_the_target_on_the_cpu(name, gpu):
+    attack = SpeechAttack(start_db=-10, mode="unbounded", steps=50)
+    results = attack(HubRecogniser(name).cuda(), [clip(0.2).cuda(), clip(0.25, 1).cuda()], targets="AB")
+    assert [HubRecogniser(name).eval().transcribe(result.adversarial.cpu()) for result in results] == ["AB", "AB"]

@@ -84,7 +84,7 @@ def test_case_and_punctuation_are_no_errors_and_wrong_words_are(whisper, speech)
     assert len(set(truth.split()) & set(result.text.upper().strip(".!?").split())) <= 3 or len(result.text.split()) > 7
 
 
-def test_what_whisper_cannot_do_is_refused(whisper):
+def test_what_whisper_cannot_do_is_refused(whisper, tmp_path):
     long, barred = SpeechAttack()(whisper, [clip(30.1), clip(0.2)], targets=["Yes.", "a <|en|>"])
     assert "longer than Whisper's window of 30 s" in long.problem
     assert "<|en|>', which Whisper never writes" in barred.problem
@@ -92,3 +92,8 @@ def test_what_whisper_cannot_do_is_refused(whisper):
         SpeechAttack(loss="target_against_truth")(whisper, [clip(0.2)], targets="Yes.")
     with pytest.raises(InputError, match="cannot be set to the language 'klingon'"):
         WhisperRecogniser(NAME, "klingon")
+    for part in (whisper.network, whisper.extractor, whisper.tokenizer):
+        part.save_pretrained(tmp_path)
+    transformers.GenerationConfig.from_pretrained(tmp_path, return_timestamps=True).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="must write no timestamps"):
+        WhisperRecogniser(str(tmp_path))

@@ -28,15 +28,14 @@ def damp(network: nn.Module, shortcuts: Shortcuts) -> None:
     """Sends less gradient through feed-forward blocks than round them (Wu et al. 2020), and none through attention's
     weights. The true gradient of a deep transformer holds only for tiny steps; this one holds for longer ones."""
 
-    def scaled(share: float, _: nn.Module, __: object, output: Tensor) -> Tensor:
+    def scaled(passes: bool, _: nn.Module, __: object, output: Tensor) -> Tensor:
         if shortcuts.damping == 1 or not output.requires_grad:
             return output
-        return output.detach().lerp(output, shortcuts.damping) if share else output.detach()
+        return output.detach().lerp(output, shortcuts.damping) if passes else output.detach()
 
-    shares = {"feed_forward": 1, "q_proj": 0, "k_proj": 0}
     for name, module in network.named_modules():
-        if (share := shares.get(name.rpartition(".")[2])) is not None:
-            module.register_forward_hook(partial(scaled, share))
+        if name.endswith((".feed_forward", ".q_proj", ".k_proj")):
+            module.register_forward_hook(partial(scaled, name.endswith(".feed_forward")))
 
 
 class _EightBit:
