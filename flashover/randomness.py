@@ -29,10 +29,20 @@ def sample_keys(seed: int, indices: Tensor) -> Tensor:
     return derive(derive(torch.zeros_like(column), seed), column)
 
 
+def _words(key: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """Each hash is cut into as many words as it holds."""
+    hashes = derive(key, torch.arange(-(-count * dtype.itemsize // 8), device=key.device))
+    return hashes.contiguous().view(dtype)[:, :count]
+
+
 def uniform(key: Tensor, count: int) -> Tensor:
     """`count` numbers in (0, 1) for each row of the column `key`."""
-    bits = derive(key, torch.arange(count, device=key.device))
-    return (_shifted(bits, 41) + 0.5) / 2**23
+    return ((_words(key, count, torch.int32) & (2**23 - 1)) + 0.5).div_(2**23)
+
+
+def rough_uniform(key: Tensor, count: int) -> Tensor:
+    """As `uniform` with only 256 values, and several times quicker: for noise that is drawn at every step."""
+    return (_words(key, count, torch.uint8) + 0.5).div_(256)
 
 
 def normal(key: Tensor, count: int) -> Tensor:

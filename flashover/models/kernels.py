@@ -86,7 +86,7 @@ class ConvKernel(Kernel):
 
 
 class ThinConv(ConvKernel):
-    """For a first layer with no stride: one matrix product gives each tap's share, and the shares are added in place."""
+    """For a first layer with no stride: one matrix product gives each tap's share, and those are added up."""
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:

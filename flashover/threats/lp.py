@@ -46,7 +46,7 @@ class Linf(Norm):
         return domain.clip_((x - clean).clamp_(-radius, radius).add_(clean))  # type: ignore[arg-type]
 
     def random_point(self, key: Tensor, features: int) -> Tensor:
-        return 2 * randomness.uniform(key, features) - 1
+        return randomness.rough_uniform(key, features).mul_(2).sub_(1)
 
     def snap(self, x: Tensor, clean: Tensor, domain: Domain, radius: float) -> Tensor:
         return snap_each(x, clean, domain, radius)

@@ -110,7 +110,7 @@ def _choose_sites(search: Search, rows: Sparse, rates: Annealing, to_rival: bool
             count = count * (1 - _SCHEDULE.leap * (r.age % 4 == 1) * randomness.uniform(randomness.derive(key, -1), 1))
         else:
             count = r.count
-        noise = randomness.uniform(key, 2 * sites).to(gradient.dtype)
+        noise = randomness.rough_uniform(key, 2 * sites).to(gradient.dtype)
         clean, values = norm.by_site(r.clean), norm.by_site(r.values)
         promise = ((values - clean) * norm.by_site(r.pull)).sum(1) * (1 - _SCHEDULE.jitter * noise[:, :sites])
         ranked = promise.topk(len(places))

@@ -40,9 +40,13 @@ class VerdictSchedule:
     focus: float = 1.0
     # The share of each halving of the resolution in the tilts, over that of the one before. Coarse and fine noise take
     # turns in the race, and the tilts follow the winner, since undefended deep networks have the finer gradients.
-    coarseness: tuple[float, float] = 0.7, 0.35
+    coarseness: tuple[float, float] = 0.7, 0.45
     race_coarseness: tuple[float, float] = 1.5, 0.4
-    finest: float = 0.5
+    finest: float = 0.8
+    # Networks trained on photos see fine detail in brightness, and colour only coarsely: this is the share of colour at
+    # the finest resolutions. The undefended ones hardly see coarse brightness, so fine noise loses this share of it.
+    colour: tuple[float, ...] = 0.2, 0.5
+    dimming: float = 0.6
     # In L∞, values of the estimate above this many times their mean size use the whole radius.
     softness: tuple[float, float] = 1.0, 0.15
     rounds: int = 8
@@ -80,6 +84,14 @@ SHAPES: dict[type[Norm], Callable[[Tensor, float], Tensor]] = {
     Linf: _shape_linf,
 }
 """The perturbation of size one that an estimate of the normal calls for."""
+
+
+def _with_photographic_spectrum(noise: Tensor, level: int, coarseness: Tensor) -> Tensor:
+    """For white noise in three colours, at `level` halvings of the resolution."""
+    grey = noise.mean(1, keepdim=True)
+    noise = grey.lerp(noise, _SCHEDULE.colour[level]) if level < len(_SCHEDULE.colour) else noise
+    coarse_grey = _SCHEDULE.dimming * grey if level else F.avg_pool2d(grey, 3, 1, 1)
+    return noise - (coarseness < _SCHEDULE.coarseness[0]) * coarse_grey
 
 
 def search_by_verdicts(search: Search, start: Trajectories, queries: int, prior: Prior | None = None) -> None:
@@ -203,10 +215,12 @@ class _VerdictSearch:
         planes = rows.normal.view(len(rows), -1, *self.search.shape[-2:])
         power = F.avg_pool2d(planes.square().mean(1, keepdim=True), 5, 1, 2, count_include_pad=False)
         power = power / power.mean((2, 3), keepdim=True).clamp_min(TINY)
+        down, across = (torch.hann_window(n + 2, False, device=power.device)[1:-1] for n in power.shape[2:])
+        power = power * torch.outer(down, across).sqrt()  # the edges of an image matter least
         return ((power + 0.2) ** (_SCHEDULE.focus / 2)).expand_as(planes).flatten(1)
 
     def _noise(self, rows: Rays, coarseness: Tensor) -> Tensor:
-        """For images, a sum over resolutions, since the gradients of most models are smooth."""
+        """For images, a sum over resolutions, with the spectrum that gradients tend to have."""
         key, shape = randomness.derive(rows.key, rows.age), self.search.shape
         if len(shape) < 2:
             return rows.masked(randomness.normal(key, shape.numel()).to(rows.clean.dtype))
@@ -214,8 +228,9 @@ class _VerdictSearch:
         channels, noise = shape.numel() // (height * width), None
         for level in range(max(height, width).bit_length() - 2, -1, -1) or (0,):
             size = -(-height >> level), -(-width >> level)
-            drawn = randomness.uniform(randomness.derive(key, level), channels * size[0] * size[1]) - 0.5
+            drawn = randomness.rough_uniform(randomness.derive(key, level), channels * size[0] * size[1]) - 0.5
             drawn = drawn.view(-1, channels, *size).to(rows.clean.dtype)
+            drawn = _with_photographic_spectrum(drawn, level, coarseness[..., None, None]) if channels == 3 else drawn
             share = coarseness[..., None, None] ** level * (_SCHEDULE.finest if level == 0 else 1)
             noise = drawn * share if noise is None else F.interpolate(noise, size, mode="bilinear").add_(drawn * share)
         assert noise is not None
