@@ -12,7 +12,7 @@ from flashover.attacks.searches.ascent import goal_loss, goal_margin, rival_marg
 from flashover.engine.policies import RowLoss
 from flashover.engine.rows import Trajectories, choose
 from flashover.engine.search import Search
-from flashover.threats import Norm
+from flashover.threats import L1, Norm
 
 
 class _Ascents(Trajectories):
@@ -35,6 +35,7 @@ class APGD(BudgetAttack):
 
     The steps and the checkpoints are the paper's. It differs in that a sample stops at its first success, and that the
     cross-entropy is taken in a form that does not saturate. With under four classes, the margin replaces DLR.
+    In L1 it has the projection of Croce and Hein (2021), but not their schedules of sparsity and of budgets.
 
     Args:
         loss: `ce` is the paper's APGD-CE, `untargeted_dlr` its APGD-DLR and `dlr` its APGD-T, which aims the
@@ -51,7 +52,12 @@ class APGD(BudgetAttack):
     restarts: int = 1
 
     positive = ("steps", "rivals", "restarts")
-    departures = ("stops a sample at its first success, and takes the cross-entropy in a form that does not saturate",)
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        always = "stops a sample at its first success, and takes the cross-entropy in a form that does not saturate"
+        in_l1 = "keeps the step sizes of the other norms, and lets the projection decide how sparse a step is"
+        return (always, in_l1) if isinstance(self.space.norm, L1) else (always,)
 
     def search(self, search: Search) -> None:
         losses = {"ce": goal_loss, "margin": rival_margin, "dlr": _ratio, "untargeted_dlr": _untargeted_ratio}

@@ -17,6 +17,7 @@ from flashover.settings import Size
 from flashover.threats import Space, as_norm
 
 _BATCH_SIZE = 250  # the authors' default
+_LIMITED = "AutoAttack keeps to no grid or mask. Use Audit for those."
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class AutoAttack(Attack):
         require(all(isinstance(bound, float) for bound in self.bounds), "AutoAttack takes one range for all values.")
         require(self.untargeted_goal == Classification(), "AutoAttack only seeks a wrong class. Use Audit for a goal.")
         limited = self.levels or self.mask is not None or self.fixed_columns or self.whole_columns
-        require(not limited, "AutoAttack keeps to no grid or mask. Use Audit for those.")
+        require(not limited, _LIMITED)
         import_extra("pyautoattack", "autoattack")
 
     @property
@@ -54,6 +55,7 @@ class AutoAttack(Attack):
 
     def search(self, search: Search) -> None:
         require(search.goal == self.untargeted_goal, "AutoAttack takes no targets. Use Audit or APGD.")
+        require(search.samples.free is None, _LIMITED)
         require(len(search.shape) == 3, "AutoAttack takes images of shape (channels, height, width). Use Audit.")
         require(search.samples.clean_logits.shape[1] >= 4, "AutoAttack's loss needs four classes or more. Use Audit.")
         FunctionAttack(partial(self._examples, search), self.eps, self.norm, bounds=self.bounds).search(search)

@@ -23,6 +23,7 @@ from flashover.errors import require
 from flashover.goals import Classification, Goal
 from flashover.goals.classification import are_classes
 from flashover.metrics import Evidence
+from flashover.metrics.evidence import MASKED
 from flashover.models.fixed_inputs import Fixed
 from flashover.models.isolation import isolated
 from flashover.models.prepared import PreparedModel
@@ -38,7 +39,7 @@ from flashover.threats.masks import for_each_sample, read_mask
 
 def _limited(norm: str, *limits: object) -> str:
     """A name of its own, so that no report mixes these results with those of an attack that was free to do more."""
-    return f"{norm}-masked-{digest(*limits)[:6]}"
+    return f"{norm}{MASKED}{digest(*limits)[:6]}"
 
 
 @dataclass(frozen=True, kw_only=True)

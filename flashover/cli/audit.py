@@ -25,7 +25,11 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name (timm/..., torchvision/...), a checkpoint, or file.py:Name")
-    add("data", metavar="DATA", help="MNIST, FashionMNIST, CIFAR10, MNISTSample, a folder of images, or a file")
+    add(
+        "data",
+        metavar="DATA",
+        help="a folder of images, a file, or MNIST, FashionMNIST, CIFAR10, CIFAR100 or MNISTSample",
+    )
     add("--eps", type=number, help="the budget, such as 8/255; without it there is only the curve")
     add("--norm", type=str.lower, default="linf", help="linf (the default), l2, l1 or l0")
     goals = "what counts as fooled: TopK, MultiLabel, Segmentation or Embedding, as in `--goal TopK k=3`"

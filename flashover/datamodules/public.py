@@ -1,5 +1,6 @@
-"""MNIST, Fashion-MNIST and CIFAR-10."""
+"""MNIST, Fashion-MNIST, CIFAR-10 and CIFAR-100."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,16 @@ from torchvision import datasets
 from flashover.datamodules.in_memory import InMemoryData
 from flashover.datamodules.tensors import Images
 from flashover.errors import InputError, require
+
+_CIFAR100_CLASSES = """
+apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly camel can castle
+caterpillar cattle chair chimpanzee clock cloud cockroach couch crab crocodile cup dinosaur dolphin elephant flatfish
+forest fox girl hamster house kangaroo keyboard lamp lawn_mower leopard lion lizard lobster man maple_tree motorcycle
+mountain mouse mushroom oak_tree orange orchid otter palm_tree pear pickup_truck pine_tree plain plate poppy porcupine
+possum rabbit raccoon ray road rocket rose sea seal shark shrew skunk skyscraper snail snake spider squirrel streetcar
+sunflower sweet_pepper table tank telephone television tiger tractor train trout tulip turtle wardrobe whale
+willow_tree wolf woman worm
+"""
 
 
 class TorchvisionData(InMemoryData):
@@ -69,23 +80,49 @@ class CIFAR10(TorchvisionData):
     """Photos, 3×32×32 (Krizhevsky), in the official Python or binary version."""
 
     source = datasets.CIFAR10
-    class_names = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+    class_names: Sequence[str] = (
+        "airplane",
+        "automobile",
+        "bird",
+        "cat",
+        "deer",
+        "dog",
+        "frog",
+        "horse",
+        "ship",
+        "truck",
+    )
     expected = "the unpacked files in {root}/cifar-10-batches-py or {root}/cifar-10-batches-bin"
     written_folders: ClassVar = {"root": "cifar-10-batches-*"}
     padding = "reflect"
+    # The binary version's folder, its training and test files, and the bytes of labels before each image.
+    binary_folder, label_bytes = "cifar-10-batches-bin", 1
+    binary_files = tuple(f"data_batch_{n}.bin" for n in range(1, 6)), ("test_batch.bin",)
 
     def read(self, train: bool) -> Images:
-        binary = Path(self.root, "cifar-10-batches-bin")
+        binary, size = Path(self.root, self.binary_folder), self.label_bytes + 3 * 32 * 32
         if not binary.is_dir():
             dataset = self._fetched(train)
             images = torch.from_numpy(dataset.data).permute(0, 3, 1, 2).contiguous()
             return Images(images, torch.tensor(dataset.targets))
-        paths = [binary / f"data_batch_{n}.bin" for n in range(1, 6)] if train else [binary / "test_batch.bin"]
+        paths = [binary / name for name in self.binary_files[not train]]
         for path in paths:
             require(path.is_file(), f"{path} is missing.")
-            require(path.stat().st_size and path.stat().st_size % 3073 == 0, f"{path} is cut off.")
-        records = torch.from_numpy(np.concatenate([np.fromfile(path, np.uint8) for path in paths])).view(-1, 3073)
-        return Images(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0].long())
+            require(path.stat().st_size and path.stat().st_size % size == 0, f"{path} is cut off.")
+        records = torch.from_numpy(np.concatenate([np.fromfile(path, np.uint8) for path in paths])).view(-1, size)
+        labels, pixels = records.tensor_split([self.label_bytes], 1)
+        return Images(pixels.reshape(-1, 3, 32, 32), labels[:, -1].long())
+
+
+class CIFAR100(CIFAR10):
+    """Photos in the 100 fine classes, 3×32×32 (Krizhevsky), in the official Python or binary version."""
+
+    source = datasets.CIFAR100
+    class_names = tuple(_CIFAR100_CLASSES.split())
+    expected = "the unpacked files in {root}/cifar-100-python or {root}/cifar-100-binary"
+    written_folders: ClassVar = {"root": "cifar-100-*"}
+    binary_folder, label_bytes = "cifar-100-binary", 2
+    binary_files = ("train.bin",), ("test.bin",)
 
 
 class MNISTSample(InMemoryData):

@@ -15,7 +15,7 @@ from flashover.datamodules.arrays import Arrays
 from flashover.datamodules.image_folder import ImageFolder, UnlabelledImages
 from flashover.datamodules.loaders import evaluation_loader
 from flashover.datamodules.own_data import OwnData
-from flashover.datamodules.public import CIFAR10, MNIST, FashionMNIST, MNISTSample
+from flashover.datamodules.public import CIFAR10, CIFAR100, MNIST, FashionMNIST, MNISTSample
 from flashover.datamodules.table import Table
 from flashover.datamodules.tensors import Images
 from flashover.errors import require
@@ -24,7 +24,9 @@ from flashover.goals import Goal
 from flashover.images import image_files
 from flashover.networks.descriptions import constructor_parameters
 
-_PUBLIC: dict[str, Any] = {kind.__name__.lower(): kind for kind in (MNIST, FashionMNIST, CIFAR10, MNISTSample)}
+_PUBLIC: dict[str, Any] = {
+    kind.__name__.lower(): kind for kind in (MNIST, FashionMNIST, CIFAR10, CIFAR100, MNISTSample)
+}
 _FILES: dict[str, Any] = {".npz": Arrays, ".csv": Table, ".tsv": Table}
 _BATCH_SIZE = 64
 

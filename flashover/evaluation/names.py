@@ -29,7 +29,9 @@ def model_name(attacks: Sequence[AttackRecords]) -> str:
 
 def data_name(attacks: Sequence[AttackRecords]) -> str:
     described = attacks[0].settings.get("data")
-    own = class_name(described) not in ("MNIST", "FashionMNIST", "CIFAR10") and arguments(described).get("root")
+    own = class_name(described) not in ("MNIST", "FashionMNIST", "CIFAR10", "CIFAR100") and arguments(described).get(
+        "root"
+    )
     return _given(attacks, "data_name") or (Path(own).name if own else class_name(described))
 
 

@@ -29,8 +29,7 @@ from flashover.models import checks
 from flashover.models.fixed_inputs import FixedValues, sharing_groups
 from flashover.models.isolation import isolated
 from flashover.networks.outputs import Reader, in_parts
-from flashover.threats.features import broadcasts
-from flashover.threats.masks import read_mask
+from flashover.threats.masks import masks_of_batch, read_mask
 
 # A longer label or prediction, such as a map of pixels, is recorded as its digest.
 _LONGEST_ROW = 100
@@ -84,7 +83,7 @@ class TensorAttacker(Attacker):
         self._note_masks(parts.mask is not None, inputs)
         if parts.mask is None:
             return samples
-        masks = _masks_like(parts.mask, inputs)
+        masks = masks_of_batch(parts.mask, inputs)
         return [(digest(s[0], mask), *(*s, None)[1:4], mask) for s, mask in zip(samples, masks, strict=True)]
 
     def _note_masks(self, masked: bool, inputs: Tensor) -> None:
@@ -201,18 +200,6 @@ def split_tensors(inputs: Tensor, labels: Tensor | None) -> list[tuple[str, Tens
     labels = labels.flatten() if labels.numel() == len(inputs) else labels
     require(len(labels) == len(inputs), f"A batch has {len(inputs)} inputs and {len(labels)} labels.")
     return list(zip(row_digests(inputs, _answers(labels)), inputs, labels, strict=True))
-
-
-def _masks_like(masks: Any, inputs: Tensor) -> Tensor:
-    """Each row broadcasts against its own input, so that (samples, height, width) serves for every channel."""
-    masks = read_mask(masks).cpu()
-    given, missing = tuple(masks.shape), (1,) * (inputs.ndim - masks.ndim)
-    masks = masks.reshape(*given[:1], *missing, *given[1:])
-    require(
-        given[:1] == inputs.shape[:1] and broadcasts(masks.shape, inputs.shape),
-        f"The batch's masks have shape {given}, and its inputs {tuple(inputs.shape)}. It needs one for each input.",
-    )
-    return masks.expand(inputs.shape).clone()
 
 
 def stacked(samples: Sequence[Sample], device: torch.device) -> tuple[Tensor, Tensor | None]:

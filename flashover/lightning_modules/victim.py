@@ -16,7 +16,7 @@ from flashover.attacks import PGD, Attack, BudgetAttack
 from flashover.callbacks import AttackCallback, LastCheckpoint
 from flashover.callbacks.checkpointing import MostRobustCheckpoint
 from flashover.errors import require
-from flashover.evaluation.batches import Parts, inputs_and_labels
+from flashover.evaluation.batches import BatchKeys, Parts, inputs_and_labels
 from flashover.evaluation.tensors import TensorAttacker
 from flashover.lightning_modules.base import explaining_memory
 from flashover.lightning_modules.classifier import ClassifierModule
@@ -93,19 +93,19 @@ class Victim(ClassifierModule):
     @explaining_memory()
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self.labelled(batch)
-        loss_of_weights = partial(self._loss, inputs, self._examples(inputs, labels), labels)
+        loss_of_weights = partial(self._loss, inputs, self._examples(inputs, labels, batch), labels)
         if self._moved_weights is not None:
             self._moved_weights.apply(self.network, loss_of_weights)
         self.log_training(loss=(loss := loss_of_weights()))
         return loss
 
-    def _examples(self, inputs: Tensor, labels: Tensor) -> Tensor:
+    def _examples(self, inputs: Tensor, labels: Tensor, batch: Any) -> Tensor:
         if self.attack is None:
             return inputs
-        share = adapter.warmed_up(self.trainer, self.attack_warmup)
+        share, mask = adapter.warmed_up(self.trainer, self.attack_warmup), BatchKeys().parts(batch).mask
         if self._trades is not None:
-            return self._trades.examples(self.network, inputs, labels, share)
-        return self._adversary.examples(at_share(self.attack, share), self.network, Parts(inputs, labels))
+            return self._trades.examples(self.network, inputs, labels, share, mask)
+        return self._adversary.examples(at_share(self.attack, share), self.network, Parts(inputs, labels, mask=mask))
 
     def _loss(self, inputs: Tensor, examples: Tensor, labels: Tensor) -> Tensor:
         with self.training_precision():

@@ -33,3 +33,15 @@ def for_each_sample(mask: Tensor, inputs: Tensor) -> Tensor:
         "A mask for each sample needs as many axes as the inputs.",
     )
     return mask.to(inputs.device).expand(inputs.shape).reshape(len(inputs), -1)
+
+
+def masks_of_batch(masks: Any, inputs: Tensor) -> Tensor:
+    """Each row broadcasts against its own input, so that (samples, height, width) serves for every channel."""
+    masks = read_mask(masks).cpu()
+    given, missing = tuple(masks.shape), (1,) * (inputs.ndim - masks.ndim)
+    masks = masks.reshape(*given[:1], *missing, *given[1:])
+    require(
+        given[:1] == inputs.shape[:1] and broadcasts(masks.shape, inputs.shape),
+        f"The batch's masks have shape {given}, and its inputs {tuple(inputs.shape)}. It needs one for each input.",
+    )
+    return masks.expand(inputs.shape).clone()

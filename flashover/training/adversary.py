@@ -14,6 +14,7 @@ from flashover.evaluation.batches import Parts
 from flashover.evaluation.pixel_view import PixelView
 from flashover.models import checks
 from flashover.models.fixed_inputs import sharing_groups
+from flashover.threats.masks import masks_of_batch
 
 
 def at_share(attack: BudgetAttack, share: float) -> BudgetAttack:
@@ -56,12 +57,14 @@ class Adversary:
         self._view, self._device = view, device
         view.model.refresh()
         seed = int(torch.randint(2**31, ()))
+        masks = None if batch.mask is None else masks_of_batch(batch.mask, pixels)
         if not fixed:
-            return view.as_loaded(attack.perturb(view.model, pixels, labels, seed, loss))
+            return view.as_loaded(attack.perturb(view.model, pixels, labels, seed, loss, mask=masks))
         found = torch.empty_like(pixels)
         for group in sharing_groups(fixed):
             view.hold(fixed[group[0]])
-            found[group] = attack.perturb(view.model, pixels[group], labels[group], seed + group[0], loss)
+            mask = None if masks is None else masks[group]
+            found[group] = attack.perturb(view.model, pixels[group], labels[group], seed + group[0], loss, mask=mask)
         return view.as_loaded(found)
 
 

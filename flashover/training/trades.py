@@ -46,12 +46,14 @@ class TRADES:
         self.beta, self.label_smoothing, self.adversary = beta, label_smoothing, Adversary(mean, std)
         self._logits = LogitReader()
 
-    def __call__(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        return self.loss(model, inputs, self.examples(model, inputs, labels), labels)
+    def __call__(self, model: nn.Module, inputs: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.loss(model, inputs, self.examples(model, inputs, labels, mask=mask), labels)
 
-    def examples(self, model: nn.Module, inputs: Tensor, labels: Tensor, share: float = 1.0) -> Tensor:
-        """x', within that share of the budget."""
-        attack, batch = at_share(self.attack, share), Parts(inputs, labels)
+    def examples(
+        self, model: nn.Module, inputs: Tensor, labels: Tensor, share: float = 1.0, mask: Tensor | None = None
+    ) -> Tensor:
+        """x', within that share of the budget, and each sample's `mask`."""
+        attack, batch = at_share(self.attack, share), Parts(inputs, labels, mask=mask)
         return self.adversary.examples(attack, model, batch, lambda z, rows: _divergence(rows.clean_logits, z))
 
     def loss(self, model: nn.Module, inputs: Tensor, examples: Tensor, labels: Tensor) -> Tensor:

@@ -80,6 +80,15 @@ def test_a_step_is_the_closed_form_one(parts, gamma, sites):
     assert "training_step" not in vars(fit.strategy)
 
 
+@pytest.mark.parametrize("sites", [0, 3])
+def test_each_sample_keeps_to_its_own_mask(sites):
+    net, inputs, labels = linear_problem(classes=2)
+    free, more = torch.rand_like(inputs) < 0.5, {"site": (torch.arange(24.0) % sites)[:, None]} if sites else {}
+    expected, module = torch.where(free, worst(net, inputs, labels), inputs), Theirs(net)
+    trainer(".", swapping(), max_epochs=1).fit(module, loader(inputs, labels, 24, attack_mask=free, **more))
+    assert torch.allclose(module.seen[0], expected, atol=1e-6)
+
+
 def test_the_budget_warms_up_and_is_exact_under_mixed_precision():
     net, inputs, labels = linear_problem(classes=2)
     fit = trainer(".", swapping(warmup=0.75), max_epochs=4, precision="bf16-mixed", logger=False)

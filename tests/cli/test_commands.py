@@ -138,6 +138,11 @@ def small_cifar(root):
         records = torch.randint(256, (12, 3073), dtype=torch.uint8)
         records[:, 0] %= 10
         records.numpy().tofile(folder / f"{name}.bin")
+    Path(root, "cifar-100-binary").mkdir()
+    for name in ("train", "test"):
+        records = torch.randint(256, (60 if name == "train" else 12, 3074), dtype=torch.uint8)
+        records[:, 1] %= 100
+        records.numpy().tofile(Path(root, "cifar-100-binary", f"{name}.bin"))
     return [f"--data.root={root}"]
 
 
@@ -161,9 +166,9 @@ def test_every_recipe_runs_at_small_size(recipe, accelerator, checkpoint):
         assert len(rows(next(cli("test", *options, accelerator=accelerator).rglob("samples.csv")))) >= 2
         return
     if recipe.startswith("cifar10"):
-        checkpoint = only(
-            cli("fit", "--model.network=LeNet", "--data=CIFAR10", *data, *TINY, root="lenet"), "last.ckpt"
-        )
+        classes = recipe.partition("/")[0].removeprefix("cifar")
+        lenet = "--model.network=LeNet", f"--model.network.classes={classes}", f"--data=CIFAR{classes}"
+        checkpoint = only(cli("fit", *lenet, *data, *TINY, root="lenet"), "last.ckpt")
     settings = config["model"]["init_args"]
     needs = {
         "Victim": ["--model.robust_samples=1"],

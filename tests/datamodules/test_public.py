@@ -1,10 +1,12 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
 
-from flashover.datamodules import CIFAR10, MNIST, FashionMNIST, MNISTSample
+from flashover.datamodules import CIFAR10, CIFAR100, MNIST, FashionMNIST, MNISTSample
 from flashover.datamodules.tensors import AugmentedImages, Images
 from flashover.digests import digest
 from flashover.errors import InputError
@@ -32,7 +34,7 @@ def test_each_image_gets_its_own_crop_and_flip():
     assert not torch.equal(data.__getitems__(range(400))[0], first)
 
 
-@pytest.mark.parametrize("kind", [MNIST, FashionMNIST, CIFAR10])
+@pytest.mark.parametrize("kind", [MNIST, FashionMNIST, CIFAR10, CIFAR100])
 def test_offline_with_no_data_says_what_to_put_where(kind, tmp_path, monkeypatch):
     def offline(*args, **kwargs):
         raise OSError("no network")
@@ -61,6 +63,25 @@ def test_binary_cifar_is_read_and_a_cut_file_refused(tmp_path):
     path.write_bytes(b"\0" * 3000)
     with pytest.raises(InputError, match="cut off"):
         CIFAR10(tmp_path).prepare_data()
+
+
+def test_both_official_layouts_of_cifar_100_give_the_fine_classes(tmp_path, monkeypatch):
+    pixels, coarse, fine = (
+        np.random.default_rng(0).integers(256, size=(3, 3072), dtype=np.uint8),
+        [4, 1, 13],
+        [0, 1, 99],
+    )
+    binary, python = tmp_path / "b" / "cifar-100-binary", tmp_path / "p" / "cifar-100-python"
+    for folder in (binary, python):
+        folder.mkdir(parents=True)
+    np.column_stack([coarse, fine, pixels]).astype(np.uint8).tofile(binary / "test.bin")
+    (python / "test").write_bytes(pickle.dumps({"data": pixels, "coarse_labels": coarse, "fine_labels": fine}))
+    (python / "meta").write_bytes(pickle.dumps({"fine_label_names": list(CIFAR100.class_names)}))
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)  # the real files' checksums
+    for folder in (binary, python):
+        data = CIFAR100(folder.parent)
+        assert np.array_equal(data.test_set.images.flatten(1), pixels)
+        assert [data.class_names[label] for label in data.test_set.labels] == ["apple", "aquarium_fish", "worm"]
 
 
 def test_the_sample_and_the_full_mnist_are_torchvisions(data_root):
