@@ -44,6 +44,7 @@ def audit(
     eps: Any = None,
     norm: Any = "linf",
     *,
+    effort: float = 1.0,
     curve_samples: int | None = None,
     attacks: Sequence[Attack] = (),
     max_samples: int | None = 1000,
@@ -69,6 +70,7 @@ def audit(
         data: A dataloader, Dataset, DataModule or `(inputs, labels)`; or a data set's name, a folder or a file.
         eps: The largest perturbation allowed, in the inputs' units. Without it there is only the curve.
         norm: How a perturbation is measured: linf, l2, l1 or l0.
+        effort: That of both attacks. Below 0.5 is a quick check, and more never leaves more standing at `eps`.
         curve_samples: How many samples give the curve, at hundreds of passes each; 0 for none. By default all if
             there is no `eps`, and otherwise the first 200, 8 for a large model on a CPU, or none under `max_queries`.
         attacks: Further attacks to run, such as `AutoAttack`.
@@ -100,8 +102,8 @@ def audit(
         curve_samples = 0  # it would spend as many again
     if isinstance(data, Table):
         settings = {"bounds": data.bounds, "whole_columns": data.whole_columns} | settings
-    chosen: list[Attack] = [*([] if eps is None else [Audit(eps, norm, **settings)]), *attacks]
-    curve = None if curve_samples == 0 else MinimumNorm(norm=norm, **settings)
+    chosen: list[Attack] = [*([] if eps is None else [Audit(eps, norm, effort=effort, **settings)]), *attacks]
+    curve = None if curve_samples == 0 else MinimumNorm(norm, effort, **settings)
     chosen += [] if curve is None else [curve]
     require(chosen, "With no curve, give `eps`.")
     require(max_samples is None or max_samples > 0, "max_samples must be above zero.")

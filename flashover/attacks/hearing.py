@@ -52,7 +52,11 @@ class Hearing:
             if len(todo) and model.surrogate is not None:
                 self.notes.append(f"The attack steered by {model.surrogate.description}, and was judged on the whole.")
             for group in todo.split(group_size(todo.device, self._shape.numel())):
-                if len(group) and len(overruled := self._attempt(group, model, referee.SAFETY)):
+                overruled = self._attempt(group, model, referee.SAFETY) if len(group) else group
+                # On a random model that may have been bad luck, and a wider lead would loosen the distance.
+                if len(overruled) and minimising and model.diagnosis.random:
+                    overruled = self._attempt(overruled, model, referee.SAFETY)
+                if len(overruled):
                     self._attempt(overruled, model.plain(), 3 * referee.SAFETY)
         if not (self._guided if minimising else self._guided | self.success).all():
             self.doubts.append(_HIDING)

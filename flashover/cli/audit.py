@@ -34,6 +34,7 @@ def _options(command: str, arguments: list[str]) -> argparse.Namespace:
     add("--norm", type=str.lower, default="linf", help="linf (the default), l2, l1 or l0")
     goals = "what counts as fooled: TopK, MultiLabel, Segmentation or Embedding, as in `--goal TopK k=3`"
     add("--goal", nargs="+", metavar=("NAME", "SETTING=VALUE"), help=goals)
+    add("--effort", type=float, default=1.0, help="0.1 for a quick check, 2 or more for a thorough one (1)")
     add("--max_samples", type=int, default=1000, metavar="N", help="attack only the first samples (1000)")
     add("--curve_samples", type=int, metavar="N", help="those for the curve (200, or 8 for a large model on a CPU)")
     add("--autoattack", action="store_true", help="also run AutoAttack; needs flashover[autoattack]")

@@ -92,6 +92,11 @@ class Search:
         rows.cost, rows.margin = rows.full(torch.inf), rows.full(-torch.inf)
         return rows
 
+    def reseed(self) -> None:
+        """Gives every stream new random numbers, so that a search can be run again."""
+        self.samples = self.samples[:]
+        self.samples.key = randomness.derive(self.samples.key, -1)
+
     def restarted(self, rows: Trajectories) -> Trajectories:
         """New trajectories from where `rows` stand, with no memory of a best point."""
         fresh = self.rows(rows.slot)

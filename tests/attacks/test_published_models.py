@@ -34,6 +34,12 @@ def test_in_l2_on_a_thresholding_model_both_attacks_beat_autoattack(zoo, data_ro
     assert MinimumNorm()(model, *images).accuracy_at(1.5).count <= 50
 
 
+def test_more_effort_breaks_images_that_only_a_solver_was_known_to(zoo, data_root):
+    """From the list of Zhang et al. (2022), on which AutoAttack breaks none."""
+    images = MNIST(data_root).test_set.__getitems__([273, 2318, 3468, 4311, 8049, 9697])
+    assert Audit(0.3, effort=5)(zoo_model(zoo, "mnist_cnn_a_adv"), *images).success.sum() >= 4
+
+
 def defended(name, zoo, data_root):
     """The defence, the model inside, and those of the first images that they get right."""
     defence, model = (DEVELOPMENT | LITERATURE)[name], zoo_model(zoo, "cifar10_cnn_a_adv")

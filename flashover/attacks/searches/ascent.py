@@ -28,10 +28,13 @@ class Noise(NamedTuple):
     size: float
     inside: bool
 
-    def added(self, space: Space, rows: Trajectories, steps: int) -> tuple[Tensor, Tensor | None]:
-        """The noisy points, and a column that marks those outside the budget."""
+    def added(
+        self, space: Space, rows: Trajectories, steps: int, shares: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The noisy points, and a column that marks those outside the budget. `shares` scales each value's noise."""
         size = (1 - rows.age / (0.75 * steps)).clamp_min(0) * (self.size * (space.eps or 0))
-        x = rows.x + size * space.norm.random_point(randomness.derive(rows.key, rows.age), rows.x.shape[1])
+        noise = space.norm.random_point(randomness.derive(rows.key, rows.age), rows.x.shape[1])
+        x = rows.x + size * (noise if shares is None else noise * shares)
         return (space.project(x, rows.clean), None) if self.inside else (space.clip(x), size > 0)
 
 
