@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flashover import randomness
 from flashover.models.remedies import Network
+from flashover.models.rounding import spread
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class DifferenceSchedule:
     # A step of an attack's size shows a ripple, which promises far more than it gives.
     attack_step: float = 0.01
     least_kept: float = 0.1
+    # So does a steep network, whose scores run out of range. There the step gains this share of their spread on each
+    # sample, and a tenth of it keeps this share of its promise.
+    steep_gain: float = 0.5
+    steep_kept: float = 0.25
     # Larger steps cross plateaus. An honest but rugged network's gradient leads the way only for a short one.
     plateau_steps: tuple[float, ...] = (0.05, 0.25, 0.6)
     rugged_step: float = 4e-4
@@ -105,7 +110,12 @@ class Slope:
 
     def keeps_its_promise(self) -> bool:
         promised, kept, _ = self._difference(self.gradient.sign(), _SCHEDULE.attack_step)
-        return bool(kept.sum() + self.test.rounding(self.scores) >= _SCHEDULE.least_kept * promised.sum())
+        if kept.sum() + self.test.rounding(self.scores) >= _SCHEDULE.least_kept * promised.sum():
+            return True
+        if (kept <= _SCHEDULE.steep_gain * spread(self.scores)[:, 0]).any():
+            return False
+        promised, kept, _ = self._difference(self.gradient.sign(), _SCHEDULE.attack_step / 10)
+        return bool((kept >= _SCHEDULE.steep_kept * promised).all())
 
     def is_useful(self, exact: bool = False) -> bool:
         """Whether, at a step large enough to tell, it leads uphill sooner than a random direction."""

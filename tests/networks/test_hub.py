@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torchvision import models
 
+from flashover.attacks import PreparedModel
 from flashover.datamodules import ImageFolder
 from flashover.errors import InputError
 from flashover.lightning_modules import Victim
@@ -110,6 +111,13 @@ def test_a_new_head_and_a_small_stem(name):
     assert seen_by(network, torch.rand(2, 3, 16, 16)).shape == (2, 3, 16, 16)
     assert network(torch.rand(2, 3, 16, 16)).shape == (2, 7)
     assert network.normalise.mean == pytest.approx([0.485, 0.456, 0.406])
+
+
+@pytest.mark.parametrize("name", ["timm/test_resnet", "timm/test_vit"])
+def test_a_stock_model_is_not_suspected_of_hiding_its_gradient(name):
+    prepared = PreparedModel(HubModel(name, pretrained=False).eval())
+    prepared.clean_logits(torch.rand(2, 3, 160, 160))
+    assert not prepared.subject.diagnosis.bends
 
 
 @pytest.mark.parametrize("name", ["timm/resnet81", "torchvision/resnet81"])
