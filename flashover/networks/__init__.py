@@ -5,7 +5,7 @@ from flashover.networks.deep import VGG16, GoogLeNet, ResNet8, ResNet18
 from flashover.networks.generators import ConditionalGenerator, FlatGenerator
 from flashover.networks.hub import HubModel
 from flashover.networks.normalised import Normalised
-from flashover.networks.small import CNNet, FCNet, LeNet
+from flashover.networks.small import CNNet, FCNet, LeNet, TwoScaleNet
 
 __all__ = [
     "VGG16",
@@ -19,5 +19,6 @@ __all__ = [
     "Normalised",
     "ResNet8",
     "ResNet18",
+    "TwoScaleNet",
     "load_network",
 ]

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from flashover.errors import require
 from flashover.networks.deep import Residual, conv_norm
 
+_LEAK = 0.2
+
 
 class FlatGenerator(nn.Module):
     """The published one: eight bias-free convolutions at full resolution. It ignores the class.
@@ -35,11 +37,15 @@ class ConditionalGenerator(nn.Module):
         input_shape: Channels, height and width.
         classes: The number of classes.
         width: The channels at half resolution; there are twice as many at a quarter.
+        hidden: The size of a dense layer that lets every part of the output see the whole image, or 0 for none. It is
+            what follows a classifier with dense layers, and its weights grow with the image's area.
     """
 
-    def __init__(self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10, width: int = 32) -> None:
+    def __init__(
+        self, input_shape: tuple[int, int, int] = (3, 32, 32), classes: int = 10, width: int = 32, hidden: int = 0
+    ) -> None:
         super().__init__()
-        self.input_shape, self.classes, self.width = tuple(input_shape), classes, width
+        self.input_shape, self.classes, self.width, self.hidden = tuple(input_shape), classes, width, hidden
         channels, height, across = input_shape
         half = (-(-height // 2), -(-across // 2))
         self.patterns = nn.Parameter(0.5 * torch.randn(classes, width, *half))
@@ -47,6 +53,13 @@ class ConditionalGenerator(nn.Module):
         self.deep = nn.Sequential(
             conv_norm(width, 2 * width, 3, 2), Residual(2 * width, 2 * width), conv_norm(2 * width, width, 1)
         )
+        if hidden:
+            values = width * -(-height // 4) * -(-across // 4)
+            self.gather, self.of_class = nn.Linear(values, hidden), nn.Embedding(classes, hidden)
+            self.spread = nn.Sequential(
+                *(nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()),
+                nn.Linear(hidden, values),
+            )
         # The closing BatchNorm keeps tanh from saturating or dying early.
         self.decode = nn.Sequential(conv_norm(width, width), conv_norm(width, 4 * channels, relu=False))
 
@@ -57,5 +70,10 @@ class ConditionalGenerator(nn.Module):
         )
         near = self.stem(2 * images - 1)
         near = near + self.patterns[classes].to(near.dtype)
-        blocks = self.decode(near + F.interpolate(self.deep(near), near.shape[2:]))
-        return torch.tanh(3 * F.pixel_shuffle(blocks, 2)[:, :, : images.shape[2], : images.shape[3]])
+        far = self.deep(near)
+        if self.hidden:
+            far = far + self.spread(self.gather(far.flatten(1)) + self.of_class(classes).to(far.dtype)).view(far.shape)
+        blocks = self.decode(near + F.interpolate(far, near.shape[2:]))
+        raw = 3 * F.pixel_shuffle(blocks, 2)[:, :, : images.shape[2], : images.shape[3]]
+        # Some gradient goes straight through, or a saturated value could never change its sign.
+        return torch.tanh(raw) + _LEAK * (raw - raw.detach())

@@ -89,3 +89,32 @@ class LeNet(ImageClassifier):
             *(nn.Linear(second * (height // 4 - 3) * (width // 4 - 3), 120), nn.ReLU()),
             *(nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, classes)),
         )
+
+
+class TwoScaleNet(ImageClassifier):
+    """The mean of a fine and a coarse CNN, with GELU: a student whose gradients are smooth, and so carry over.
+
+    Args:
+        input_shape: Channels, height and width.
+        classes: The number of outputs.
+        width: The channels of each first convolution; each second has twice as many.
+    """
+
+    def __init__(self, input_shape: tuple[int, int, int] = (1, 28, 28), classes: int = 10, width: int = 16) -> None:
+        super().__init__(input_shape, classes)
+        self.width, (channels, height, across) = width, input_shape
+
+        def head(positions: int) -> list[nn.Module]:
+            hidden = nn.Linear(2 * width * positions, 128)
+            return [nn.MaxPool2d(2), nn.GELU(), nn.Flatten(), hidden, nn.GELU(), nn.Linear(128, classes)]
+
+        fine = nn.Sequential(nn.Conv2d(channels, width, 3), nn.GELU(), nn.Conv2d(width, 2 * width, 3))
+        coarse = nn.Sequential(nn.Conv2d(channels, width, 5, padding=2), nn.MaxPool2d(2), nn.GELU())
+        fine.extend(head((height // 2 - 2) * (across // 2 - 2)))
+        coarse.extend([nn.Conv2d(width, 2 * width, 3, padding=1), *head((height // 4) * (across // 4))])
+        self.layers = nn.Sequential(_Mean([fine, coarse]))
+
+
+class _Mean(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([member(x) for member in self]).mean(0)

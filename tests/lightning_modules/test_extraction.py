@@ -10,7 +10,7 @@ from PIL import Image
 
 from flashover.callbacks import LastCheckpoint
 from flashover.cli import main
-from flashover.datamodules import MNISTSample
+from flashover.datamodules import Arrays, MNISTSample
 from flashover.digests import digest
 from flashover.errors import InputError
 from flashover.lightning_modules import Extraction, Views
@@ -254,6 +254,29 @@ def test_a_folder_of_any_images_is_a_pool(model, tmp_path):
     victim = Counting(model)
     extract(victim, pool="pool", budget=8, epochs=1)
     assert len(set(victim.asked)) == 8
+
+
+def test_an_unsplit_pool_keeps_nothing_back_for_testing(model, digits):
+    np.savez("pool.npz", x=digits[0][:40].numpy(), y=digits[1][:40].numpy())
+    module, _ = extract(model, epochs=1, budget=40, selection="random", pool_data=Arrays("pool.npz", val_share=0))
+    assert module.queries == 40
+
+
+def test_only_a_share_of_each_batch_is_varied(model):
+    seen, views = [], Views(shift=3, rotate=20, mixup=1, share=0.25, temperature=3)
+    module = Extraction(LeNet((1, 28, 28)), model, budget=32, held_out=0, views=views)
+    module.network.register_forward_pre_hook(lambda net, given: seen.append(given[0]) if net.training else None)
+    trainer(max_epochs=1).fit(module, MNISTSample(batch_size=32))
+    asked = {digest(image / 255) for image in module.inquiry.pool.images[module.inquiry.asked]}
+    assert [digest(image) in asked for image in seen[0]] == [False] * 8 + [True] * 24
+
+
+def test_a_test_with_no_victim_says_what_it_left_out(model):
+    _, fit = extract(Counting(model), last := LastCheckpoint(), epochs=1)
+    copy = Extraction(LeNet((1, 28, 28)))
+    with pytest.warns(UserWarning, match="Left out: agreement and transfer_rate.*--model.victim"):
+        (metrics,) = fit.test(copy, MNISTSample(), ckpt_path=last.path, verbose=False)
+    assert "test/accuracy" in metrics
 
 
 def test_each_image_gets_its_own_low_resolution_crop():

@@ -198,3 +198,5 @@ def test_the_mnist_recipe_reaches_99_percent(data_root):
     )
     tested = cli("test", f"--ckpt_path={copy}", root="agreement")
     assert board(only(tested, "version_0")).Scalars("test/agreement")[0].value >= 0.99
+    # A direct attack fools the victim on every image. With 200 of them, the share is good to about 0.05.
+    assert board(only(tested, "version_0")).Scalars("test/transfer_rate")[0].value >= 0.75

@@ -1,15 +1,19 @@
 """Training a student on a victim's answers."""
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from flashover import lightning_adapter as adapter
+from flashover.datamodules.own_data import OwnData
 from flashover.errors import InputError, require
 from flashover.evaluation.batches import inputs_and_labels
 from flashover.evaluation.extraction import ExtractionRecord
@@ -193,10 +197,15 @@ class Extraction(ClassifierModule):
     def _read_pool(self, data: LightningDataModule, shape: torch.Size) -> Pool:
         if self.pool is not None:
             return pool_from_folder(Path(self.pool), shape, self.pool_limit)
-        if self.pool_data is not None:
-            self.pool_data.prepare_data()
-            self.pool_data.setup("fit")
-        return pool_from_data(self.pool_data or data, shape, self.pool_limit)
+        if self.pool_data is None:
+            return pool_from_data(data, shape, self.pool_limit)
+        source = self.pool_data
+        if isinstance(source, OwnData) and source.root != getattr(data, "root", None):
+            source = copy.copy(source)
+            source.test_share = 0  # nothing is tested on the pool
+        source.prepare_data()
+        source.setup("fit")
+        return pool_from_data(source, shape, self.pool_limit)
 
     def on_train_epoch_start(self) -> None:
         # The rounds are spread over the first 60% of the epochs, and the last epoch has them all.
@@ -208,15 +217,28 @@ class Extraction(ClassifierModule):
     @explaining_memory()
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, answers = batch
-        images = self.views.of(images, self.current_epoch / max(1, self.trainer.max_epochs or 1))
-        weights = self.views.blend_weights(images) if self.views.mixup else None
+        count = max(1, round(self.views.share * len(images))) if self.views.share else 0
+        varied, weights = self._varied(images[:count]) if count else (images[:0], None)
         with self.training_precision():
-            logits = self(images if weights is None else images.roll(1, 0).lerp(images, weights.view(-1, 1, 1, 1)))
-        losses = self.disclosure.loss(logits, answers, self.temperature)
+            logits = self(varied if count == len(images) else torch.cat([varied, images[count:]]))
+        loss_of_views = partial(
+            self.disclosure.loss, logits[:count], temperature=self.views.temperature or self.temperature
+        )
+        losses = loss_of_views(answers[:count])
         if weights is not None:
-            losses = self.disclosure.loss(logits, answers.roll(1, 0), self.temperature).lerp(losses, weights)
+            losses = loss_of_views(answers[:count].roll(1, 0)).lerp(losses, weights)
+        if count < len(images):
+            losses = torch.cat([losses, self.disclosure.loss(logits[count:], answers[count:], self.temperature)])
         self.log_training(loss=(loss := losses.mean()))
         return loss
+
+    def _varied(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The views; and, under mixup, each one's weight against the one before it."""
+        images = self.views.of(images, self.current_epoch / max(1, self.trainer.max_epochs or 1))
+        if not self.views.mixup:
+            return images, None
+        weights = self.views.blend_weights(images)
+        return images.roll(1, 0).lerp(images, weights.view(-1, 1, 1, 1)), weights
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not adapter.fitting(self.trainer):
@@ -253,11 +275,18 @@ class Extraction(ClassifierModule):
         measurement, records = evaluators[0].attacker, [r for each in evaluators for r in each.conclude().records]
         assert isinstance(measurement, Measurement)
         shares, asked = measurement.figures(records, adapter.ranks(self.trainer))
+        if missing := [name for name in ("agreement", "transfer_rate") if name not in shares]:
+            rank_zero_warn(f"Left out: {' and '.join(missing)}. {self._why_left_out()}")
         folder = adapter.new_run_folder(self.trainer, f"{adapter.stage_name(self.trainer)}/extraction")
         if self.trainer.is_global_zero:
             ExtractionRecord(self.queries, str(self.disclosure), asked, shares).write(folder)
         counts = {"queries": float(self.queries), "measurement_queries": float(asked)}
         return {name: share.value for name, share in shares.items()} | counts
+
+    def _why_left_out(self) -> str:
+        if self._victim or _is_file(self._victim_checkpoint):
+            return "That needs more max_queries or transfer_samples, and test images that the victim gets right."
+        return "That needs the victim, which a checkpoint never holds. Give --model.victim again."
 
     def configure_optimizers(self) -> Any:
         return scheduled(self.optimizer(self.network.parameters()), self.scheduler, self.trainer, self._steps())

@@ -22,6 +22,9 @@ class Views:
         mixup: Blends pairs of images, and their losses, with weights from a Beta distribution of this parameter.
         low_resolution: E3's first stage: random crops of half the area or more, resized to this many pixels.
         low_resolution_share: The share of the epochs that the first stage takes.
+        share: The share of each batch that is varied. The others are seen as they were asked, so that the student
+            learns the victim's exact response, which is what makes attacks on it carry over.
+        temperature: For the varied images, in place of the extraction's. A low one keeps little more than the class.
     """
 
     shift: float = 0.0
@@ -31,9 +34,14 @@ class Views:
     mixup: float = 0.0
     low_resolution: int | None = None
     low_resolution_share: float = 0.8
+    share: float = 1.0
+    temperature: float | None = None
 
     def __post_init__(self) -> None:
         require(min(self.shift, self.rotate, self.zoom, self.mixup) >= 0, "The sizes of views must be zero or more.")
+        require(0 <= self.share <= 1, f"The share of views must be between 0 and 1, not {self.share}.")
+        require(self.share == 1 or self.low_resolution is None, "With low_resolution, the share of views must be 1.")
+        require(self.temperature is None or self.temperature > 0, "The temperature of views must be above zero.")
 
     def of(self, images: Tensor, progress: float) -> Tensor:
         def spread(limit: float | Tensor) -> Tensor:
