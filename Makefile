@@ -21,15 +21,15 @@ docs: .venv/.installed
 	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true $(BIN)/mkdocs build --strict
 
 # For a machine with a card: the most important first, each with its share of ten minutes, and none stopping the rest.
-# The benchmarks need the peers (docs/benchmarks.md), CIFAR-10 in DATA or a network, and the victim trained here.
+# The benchmarks need the peers (docs/results/index.md), CIFAR-10 in DATA or a network, and the victim trained here.
 gpu: .venv/.installed
 	@failed=0; within() { limit=$$1; shift; timeout $$limit "$$@" || { echo "FAILED or cut short: $$*"; failed=1; }; }; \
 	run=$$(mktemp -d); victim="--data $(DATA) cifar10_victim=$$run/lightning_logs/version_0/checkpoints/last.ckpt"; \
 	within 90 $(BIN)/flashover doctor; \
 	within 170 env FLASHOVER_SLOW=1 $(BIN)/pytest -q -m gpu; \
 	within 90 $(BIN)/flashover fit --config cifar10/victim --data.root $(DATA) --trainer.default_root_dir $$run --trainer.devices 1; \
-	within 70 $(BIN)/python -m benchmarks.audit --norm linf --eps 0.004 $$victim:256; \
-	within 80 $(BIN)/python -m benchmarks.minimum_norm --settings l2 $$victim:128; \
+	within 70 $(BIN)/python -m benchmarks.audit --norms linf --eps 0.004 $$victim:256; \
+	within 80 $(BIN)/python -m benchmarks.minimum_norm $$victim:128; \
 	within 80 $(BIN)/python -m benchmarks.carlini_wagner $$victim:128; \
 	exit $$failed
 

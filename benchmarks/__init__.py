@@ -1,4 +1,4 @@
-"""Flashover beside its peers, in one run. docs/benchmarks.md and docs/timings.md have the commands and the figures."""
+"""Flashover beside its peers, in one run. docs/results has the commands and the figures."""
 
 import sys
 import types

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import harness
 
-# The network's options on a CPU, and how many batches of 32 it is given there.
+# The network's options on a CPU, and how many batches it is given there.
 NETWORKS = {
     "LeNet": ((), 3000),
     "VGG16": (("--model.network.width=16",), 1500),
@@ -22,7 +22,6 @@ SHORT_RUN = (
     *("--model.generator.width=16", "--model.optimizer.lr=0.0005", "--model.classifier_optimizer.lr=0.003"),
     *("--model.scheduler=OneCycle", "--data.batch_size=32"),
 )
-EPOCH = 1562
 
 
 def flashover(*arguments: object) -> None:
@@ -37,15 +36,15 @@ def fitted(folder: Path, data: str, *options: str) -> Path:
     return checkpoint
 
 
-def length(batches: int) -> tuple[str, str]:
-    epochs = -(-batches // EPOCH)
+def length(batches: int, size: int) -> tuple[str, str]:
+    epochs = -(-batches * size // 50_000)
     return f"--trainer.max_epochs={epochs}", f"--trainer.limit_train_batches={batches // epochs}"
 
 
 def published(out: Path, data: str, full: bool) -> dict[str, Path]:
     found = {}
     for network, (narrow, batches) in NETWORKS.items():
-        small = () if full else (*narrow, *SHORT_RUN, *length(batches))
+        small = () if full else (*narrow, *SHORT_RUN, *length(batches, 32))
         for name, mode in ((network, "joint"), (f"{network}-adv", "adversarial")):
             recipe = "--config=cifar10/advexgan_published", f"--model.network={network}", f"--model.mode={mode}"
             found[name] = fitted(out / name, data, *recipe, *small)
@@ -84,7 +83,7 @@ def main() -> None:
         plain, generators = {name: pairs[name] for name in NETWORKS}, {}
         for name, (_, batches) in NETWORKS.items():
             recipe = "--config=cifar10/advexgan", f"--model.classifier={plain[name]}"
-            small = () if options.full else ("--data.batch_size=32", *length(2 * batches))
+            small = () if options.full else ("--model.generator.width=16", *length(batches, 64))
             generators[name] = fitted(out / f"default-{name}", data, *recipe, *small)
         rows = matrix(out / "default", "8/255", options.samples, generators, plain)
         harness.table("advexgan", "default", ["L∞ 8/255", *plain], rows)

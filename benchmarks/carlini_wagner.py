@@ -8,7 +8,17 @@ def main() -> None:
     options = harness.arguments(__doc__, 200).parse_args()
     for number, whole in enumerate(harness.cases(options)):
         if not number:
-            harness.header("model (n)", "library", "fooled", "median L2", "calls", "seconds", "time / ours")
+            table = harness.Table(
+                "distances",
+                "carlini-wagner",
+                "model (n)",
+                "library",
+                "fooled",
+                "median L2",
+                "calls",
+                "seconds",
+                "time / ours",
+            )
         case = whole.correct_only()
         runs = {"Flashover": harness.run_ours(CarliniWagnerL2(), case)}
         runs["Flashover, no walk"] = harness.run_ours(CarliniWagnerL2(finish=False), case)
@@ -16,7 +26,7 @@ def main() -> None:
         for name, run in runs.items():
             figures = f"{run.fooled:.0%}", float(run.distances.median()), round(run.calls), f"{run.seconds:.1f}"
             slower = run.seconds / runs["Flashover"].seconds
-            harness.row(f"`{case.name}` ({len(case.labels)})", name, *figures, f"{slower:.1f}×")
+            table.add(case.title, name, *figures, f"{slower:.1f}×")
 
 
 if __name__ == "__main__":

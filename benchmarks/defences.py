@@ -1,6 +1,5 @@
 """The open questions on MNIST: ways to keep the box, FCNet against CNNet, which pixels move, and what defends."""
 
-import argparse
 from functools import partial
 
 import torch
@@ -38,7 +37,7 @@ def by_brightness(inputs: Tensor, result: AttackResult) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.writing(__doc__)
     parser.add_argument("--data", required=True)
     parser.add_argument("--robust", required=True, help="a checkpoint of mnist/pgd_training")
     parser.add_argument("--samples", type=int, default=200)
@@ -51,22 +50,22 @@ def main() -> None:
     models = {name: trained(make(), data, options.epochs) for name, make in NETWORKS.items()}
     models["LeNet 32-64, PGD-trained"] = load_network(options.robust)
 
-    print(harness.hardware("cpu"), "\n")
-    harness.header("network", "clean", "median L2", "PGD 0.1", "PGD 0.3", "background", "edge", "stroke")
+    table = harness.Table(
+        "mnist", "networks", "network", "clean", "median L2", "PGD 0.1", "PGD 0.3", "background", "edge", "stroke"
+    )
     for name, model in models.items():
         least = MinimumNorm()(model, inputs, labels)
         left = [f"{PGD(eps)(model, inputs, labels).robust_accuracy.value:.1%}" for eps in (0.1, 0.3)]
         clean, median = f"{least.clean_accuracy.value:.1%}", f"{least.distance.median():.2f}"
-        harness.row(name, clean, median, *left, *by_brightness(inputs, least))
+        table.add(name, clean, median, *left, *by_brightness(inputs, least))
 
-    print()
-    harness.header("Szegedy on FCNet, toward label + 1", "reached", "median L2")
+    table = harness.Table("mnist", "szegedy", "Szegedy on FCNet, toward label + 1", "reached", "median L2")
     boxes = [{"box": box, "optimizer": o} for o in ("adam", "lbfgs") for box in ("projection", "clamp", "sigmoid")]
     sweeps = [*({"c": c} for c in (0.01, 0.1, 1, 20)), *({"rate": rate} for rate in (0.003, 0.1, 0.5))]
     attacks = {", ".join(f"{k} {v}" for k, v in each.items()): Szegedy(**each, finish=False) for each in boxes + sweeps}
     for name, attack in (attacks | {"(MinimumNorm)": MinimumNorm()}).items():
         result = attack(models["FCNet"], inputs, labels, (labels + 1) % 10)
-        harness.row(name, f"{result.success_rate.value:.0%}", f"{result.distance.median():.2f}")
+        table.add(name, f"{result.success_rate.value:.0%}", f"{result.distance.median():.2f}")
 
 
 if __name__ == "__main__":

@@ -18,11 +18,11 @@ def main() -> None:
         "FGSM": partial(FGSM(eps).perturb, model, case.inputs, case.labels, 0),
         "PGD-20": partial(PGD(eps, steps=20).perturb, model, case.inputs, case.labels, 0),
     }
-    harness.header("attack", "accuracy left", "images a second")
+    table = harness.Table("advexgan", case.name, "attack", "accuracy left", "images a second")
     for name, make in makers.items():
-        examples, seconds = harness.timed(make)
+        examples, seconds = harness.timed_here(make)
         left = FGSM(eps).judge(model, case.inputs, examples, case.labels).robust_accuracy
-        harness.row(name, left, round(len(examples) / seconds))
+        table.add(name, left, round(len(examples) / seconds))
 
 
 if __name__ == "__main__":

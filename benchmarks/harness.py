@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks import held_out
 from flashover.datamodules import CIFAR10, MNIST
 from flashover.networks import load_network
 
@@ -31,6 +32,10 @@ class Case:
     model: nn.Module
     inputs: Tensor
     labels: Tensor
+
+    @property
+    def title(self) -> str:
+        return f"`{self.name}` ({len(self.labels)})"
 
     def correct_only(self) -> "Case":
         right = self.model(self.inputs).argmax(1) == self.labels
@@ -64,13 +69,14 @@ def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:
     parser = writing(description)
     parser.add_argument("--data", required=True, help="the root of MNIST and CIFAR-10")
     parser.add_argument("--zoo", type=Path, help="a folder with manifest.json, and third_party.py with load(name)")
+    parser.add_argument("--cache", type=Path, default=Path("runs/held_out"), help="for the held-out models' weights")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--samples", type=int, default=samples)
     parser.add_argument("--last", action="store_true", help="take the last test images, and not the first")
     parser.add_argument(
         "models",
         nargs="*",
-        help="NAME[:SAMPLES] from the zoo (by default all), or NAME=CHECKPOINT[:SAMPLES]; names start mnist or cifar10",
+        help="NAME[:SAMPLES] from the zoo (by default all) or held_out.py, or mnist_NAME=CKPT or cifar10_NAME=CKPT",
     )
     return parser
 
@@ -85,11 +91,13 @@ def zoo_model(folder: Path, name: str) -> nn.Module:
 
 def cases(options: argparse.Namespace) -> Iterator[Case]:
     """Each model with the first test images. Weights are frozen, which spares the peers their gradients."""
-    print(hardware(options.device), "\n")
     for entry in options.models or json.loads((options.zoo / "manifest.json").read_text())["models"]:
         source, _, count = entry.partition(":")
         name, _, checkpoint = source.partition("=")
-        model = load_network(checkpoint) if checkpoint else zoo_model(options.zoo, name)
+        if name in held_out.RECIPES:
+            model = held_out.trained(name, options.data, options.cache)
+        else:
+            model = load_network(checkpoint) if checkpoint else zoo_model(options.zoo, name)
         data = (MNIST if name.startswith("mnist") else CIFAR10)(options.data).test_set
         size = int(count or options.samples)
         inputs, labels = data.__getitems__(range(len(data) - size, len(data)) if options.last else range(size))
@@ -173,23 +181,43 @@ def row(*cells: object) -> str:
     return line
 
 
+class Table:
+    """Prints each row as it comes.
+
+    Under `--write` it also replaces what stands between `<!-- name -->` and `<!-- /name -->` on that page of results,
+    and adds the hardware.
+    """
+
+    def __init__(self, page: str, name: str, *columns: str) -> None:
+        print()
+        self._path, self._name = RESULTS / f"{page}.md", name
+        self._lines = [row(*columns), row(*["---"] * len(columns))]
+
+    def add(self, *cells: object) -> None:
+        self._lines.append(row(*cells))
+        self._write("")
+
+    def end(self, footer: str) -> None:
+        print(f"\n{footer}\n")
+        self._write(footer)
+
+    def _write(self, footer: str) -> None:
+        if "--write" in sys.argv:
+            measured = f"{footer} Measured on {hardware('cuda' if torch.cuda.is_initialized() else 'cpu')}.".strip()
+            opening, closing = f"<!-- {self._name} -->", f"<!-- /{self._name} -->"
+            before, rest = self._path.read_text().split(opening)
+            parts = before + opening, "\n".join(self._lines), measured, closing + rest.split(closing)[1]
+            self._path.write_text("\n\n".join(parts))
+
+
 def table(
     page: str, name: str, columns: Sequence[str], rows: Iterable[Sequence[object]], footer: Callable[[], str] = str
 ) -> None:
-    """Prints each row as it comes.
-
-    Under `--write` the table also replaces what stands between `<!-- name -->` and `<!-- /name -->` on that page of
-    results, followed by the footer and the hardware.
-    """
-    lines = [row(*columns), row(*["---"] * len(columns)), *(row(*cells) for cells in rows)]
-    print(f"\n{footer()}\n")
-    if "--write" in sys.argv:
-        measured = f"{footer()} Measured on {hardware('cuda' if torch.cuda.is_initialized() else 'cpu')}.".strip()
-        path, opening, closing = RESULTS / f"{page}.md", f"<!-- {name} -->", f"<!-- /{name} -->"
-        before, rest = path.read_text().split(opening)
-        path.write_text("\n".join([before + opening, "", *lines, "", measured, "", closing + rest.split(closing)[1]]))
+    written = Table(page, name, *columns)
+    for cells in rows:
+        written.add(*cells)
+    written.end(footer())
 
 
-def geometric_mean(values: Iterable[float]) -> str:
-    listed: Sequence[float] = list(values)
-    return f"{statistics.geometric_mean(listed):.1f}×"
+def mean_speedup(speedups: Sequence[float]) -> str:
+    return f"The geometric mean speed-up is {statistics.geometric_mean(speedups):.1f}×."

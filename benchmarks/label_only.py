@@ -79,11 +79,18 @@ def main() -> None:
         case = whole.correct_only()
         copy = extracted(case, options.data) if options.copy else None
         if not number:
-            harness.header("model (n)", "norm", "white-box", "LabelOnly", "HopSkipJump", "with the copy")
-        for norm in options.norms.split(","):
-            harness.row(
-                f"`{case.name}` ({len(case.labels)})", norm, *medians(case, norm, options.queries, copy, options.alone)
+            table = harness.Table(
+                "threats",
+                f"labels {options.queries}",
+                "model (n)",
+                "norm",
+                "white-box",
+                "LabelOnly",
+                "HopSkipJump",
+                "with the copy",
             )
+        for norm in options.norms.split(","):
+            table.add(case.title, norm, *medians(case, norm, options.queries, copy, options.alone))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """MinimumNorm beside adv-lib's minimum-norm attacks at 1,000 steps."""
 
-import math
-from collections import defaultdict
 from pathlib import Path
 
+import torch
 from matplotlib.figure import Figure
 
 from benchmarks import harness, peers
@@ -30,40 +29,36 @@ def plot_against_time(case: harness.Case, path: Path) -> None:
     figure.savefig(path)
 
 
+def compared(case: harness.Case, setting: str) -> tuple[list[object], float]:
+    """A row of the table, and the speed-up over all the peers together."""
+    norm, levels = ("l2", 256) if setting == "8-bit" else (setting, None)
+    run = harness.run_ours(MinimumNorm(norm, levels=levels), case)
+    rivals = [harness.run_peer(peer, case, norm) for peer in peers.minimum_norm(setting, 1000).values()]
+    # A sample that every peer fails on counts at our distance, which flatters them.
+    best = torch.stack([rival.distances for rival in rivals]).amin(0)
+    ratios = run.distances / best.where(best.isfinite(), run.distances)
+    fastest, together = (pick(rival.seconds for rival in rivals) / run.seconds for pick in (min, sum))
+    strength = f"{ratios.mean():.3f}", f"{(ratios <= 1.02).float().mean():.0%}", f"{ratios.max():.2f}"
+    speed = round(run.calls), f"{run.seconds:.2f}", f"{fastest:.1f}×", f"{together:.0f}×"
+    return [case.title, *strength, *speed], together
+
+
 def main() -> None:
     parser = harness.arguments(__doc__, 200)
-    parser.add_argument("--settings", default="l2,linf,l1,8-bit")
+    parser.add_argument("--setting", choices=("l2", "linf", "l1", "8-bit"), default="l2")
     parser.add_argument("--plot", type=Path, help="only draw distance against time, for the first model")
     options = parser.parse_args()
-    speedups = defaultdict(list)
-    for number, whole in enumerate(harness.cases(options)):
-        case = whole.correct_only()
-        if options.plot:
-            plot_against_time(case, options.plot)
-            return
-        if not number:
-            ours = "fooled", "mean distance", "calls", "seconds"
-            harness.header("model (n)", "norm", *ours, "best peer", "ours / best", "fastest peer, seconds", "speed-up")
-        for setting in options.settings.split(","):
-            norm, levels = ("l2", 256) if setting == "8-bit" else (setting, None)
-            run = harness.run_ours(MinimumNorm(norm, levels=levels), case)
-            rivals = {
-                name: harness.run_peer(peer, case, norm) for name, peer in peers.minimum_norm(setting, 1000).items()
-            }
-            # A peer's failures count at our distance, which flatters it.
-            means = {
-                n: float(r.distances.where(r.distances < math.inf, run.distances).mean()) for n, r in rivals.items()
-            }
-            complete = [name for name in rivals if rivals[name].fooled == 1] or list(rivals)
-            best, fastest = min(complete, key=means.__getitem__), min(rival.seconds for rival in rivals.values())
-            mean = float(run.distances.mean())
-            speedups[setting].append(fastest / run.seconds)
-            harness.row(
-                *(f"`{case.name}` ({len(case.labels)})", setting, f"{run.fooled:.0%}", mean, round(run.calls)),
-                *(f"{run.seconds:.2f}", f"{best} {means[best]:.4g}", f"{mean / means[best]:.3f}", f"{fastest:.1f}"),
-                f"{fastest / run.seconds:.1f}×",
-            )
-    print("\nGeometric mean speed-up:", {name: harness.geometric_mean(values) for name, values in speedups.items()})
+    cases = (whole.correct_only() for whole in harness.cases(options))
+    if options.plot:
+        plot_against_time(next(cases), options.plot)
+        return
+    columns = "Mean ratio", "Within 2%", "Worst ratio", "Calls", "Seconds", "Over the fastest", "Over all together"
+    table, speedups = harness.Table("distances", options.setting, "Model (n)", *columns), []
+    for case in cases:
+        cells, speedup = compared(case, options.setting)
+        table.add(*cells)
+        speedups.append(speedup)
+    table.end(harness.mean_speedup(speedups))
 
 
 if __name__ == "__main__":

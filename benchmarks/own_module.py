@@ -1,6 +1,5 @@
 """A LightningModule with dict batches and normalisation: `AdversarialTraining` beside a hand-written PGD loop."""
 
-import argparse
 import time
 from typing import Any
 
@@ -52,12 +51,12 @@ class ByHand(Plain):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.writing(__doc__)
     parser.add_argument("--epochs", type=int, default=1)
     epochs, data = parser.parse_args().epochs, MNISTSample(val_share=0)
     samples = [{"scan": (x - MEAN) / STD, "digit": y} for x, y in (data.train_set[n] for n in range(5000))]
     callback = AdversarialTraining(PGD(EPS, steps=STEPS), mean=[MEAN], std=[STD])
-    harness.header("training", "seconds", "clean", f"robust at {EPS}")
+    table = harness.Table("training", "own module", "training", "seconds", "clean", f"robust at {EPS}")
     for name, kind, callbacks in (("plain", Plain, []), ("by hand", ByHand, []), ("callback", Plain, [callback])):
         seed_everything(0, verbose=False)
         module, start = kind(), time.process_time()
@@ -65,7 +64,7 @@ def main() -> None:
         trainer.fit(module, DataLoader(samples, 64, shuffle=True))
         seconds = time.process_time() - start
         found = Audit(EPS)(Normalised(module, [MEAN], [STD]), *data.test_set.__getitems__(range(200)))
-        harness.row(name, f"{seconds:.1f}", f"{found.clean_accuracy.value:.1%}", str(found.robust_accuracy))
+        table.add(name, f"{seconds:.1f}", f"{found.clean_accuracy.value:.1%}", str(found.robust_accuracy))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import foolbox
 import pyautoattack
 import torchattacks
 from adv_lib import attacks as adv_lib
-from pyautoattack.autopgd_base import APGDAttack
+from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
 
@@ -51,6 +51,17 @@ def apgd(eps: float, steps: int) -> dict[str, Peer]:
         "adv-lib": partial(adv_lib.apgd, eps=eps, norm=math.inf, n_iter=steps, loss_function="ce"),
         "AutoAttack": _part_of_autoattack(APGDAttack, eps=eps, n_iter=steps),
     }
+
+
+class _OnTheMargin(APGDAttack_targeted):
+    def dlr_loss_targeted(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x.gather(1, self.y_target[:, None]) - x.gather(1, y[:, None]))[:, 0]
+
+
+def mm3(eps: float, norm: str = "linf") -> dict[str, Peer]:
+    """Gao et al. (2022): 20 steps of targeted APGD on the plain margin, toward each of the three likeliest classes."""
+    settings = {"eps": eps, "norm": norm.capitalize(), "n_iter": 20, "n_target_classes": 3, "seed": 0}
+    return {"MM3": _part_of_autoattack(_OnTheMargin, **settings)}
 
 
 def square(eps: float, queries: int) -> dict[str, Peer]:

@@ -73,23 +73,22 @@ def main() -> None:
     def right(x: Tensor) -> Tensor:
         return (model(x).argmax(1) == maps).sum((1, 2)) / labelled.sum((1, 2))
 
-    print(harness.hardware("cpu"), f"\n\nClean pixel accuracy: {right(inputs).mean():.1%}\n")
-    harness.header("ε", "pixel accuracy", "seconds", "CosPGD, 100 steps", "seconds")
+    print(f"Clean pixel accuracy: {right(inputs).mean():.1%}")
+    table = harness.Table("threats", "pixel accuracy", "ε", "pixel accuracy", "seconds", "CosPGD, 100 steps", "seconds")
     for eps in (4 / 255, 8 / 255):
-        ours = harness.timed(lambda e=eps: MostWrong(e, goal=MostPixels()).perturb(model, inputs, maps))
-        theirs = harness.timed(lambda e=eps: run_cospgd(model, inputs, maps, e, 100))
-        harness.row(eps, *(cell for x, seconds in (ours, theirs) for cell in (f"{right(x).mean():.1%}", seconds)))
+        ours = harness.timed_here(lambda e=eps: MostWrong(e, goal=MostPixels()).perturb(model, inputs, maps))
+        theirs = harness.timed_here(lambda e=eps: run_cospgd(model, inputs, maps, e, 100))
+        table.add(eps, *(cell for x, seconds in (ours, theirs) for cell in (f"{right(x).mean():.1%}", seconds)))
 
     alma_prox(model, inputs, maps, labelled, num_steps=20)  # it compiles in its first call
-    print()
-    harness.header("99% of the pixels", "fooled", "mean L∞", "seconds")
+    table = harness.Table("threats", "most pixels", "99% of the pixels", "fooled", "mean L∞", "seconds")
     attacks = {
         "MinimumNorm": lambda: MinimumNorm("linf", goal=goal)(model, inputs, maps).adversarial,
         "ALMA-prox": lambda: alma_prox(model, inputs, maps, labelled, adv_threshold=0.99),
     }
     for name, attack in attacks.items():
-        x, seconds = harness.timed(attack)
-        harness.row(name, int((right(x) <= 0.01).sum()), float((x - inputs).abs().amax((1, 2, 3)).mean()), seconds)
+        x, seconds = harness.timed_here(attack)
+        table.add(name, int((right(x) <= 0.01).sum()), float((x - inputs).abs().amax((1, 2, 3)).mean()), seconds)
 
 
 if __name__ == "__main__":

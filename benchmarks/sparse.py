@@ -35,14 +35,23 @@ def main() -> None:
         case = whole.correct_only()
         given, figure = (case.model, case.inputs, case.labels), "standing" if options.patch else "mean values changed"
         if not number:
-            harness.header("model (n)", figure, "seconds", "ART" if options.patch else "σ-zero", "seconds", "speed-up")
+            table = harness.Table(
+                "threats",
+                "patch" if options.patch else "l0",
+                "model (n)",
+                figure,
+                "seconds",
+                "ART" if options.patch else "σ-zero",
+                "seconds",
+                "speed-up",
+            )
         if options.patch:
             run = harness.run_ours(Patch(options.patch), case)
-            fooled, seconds = harness.timed(lambda given=given: art_patch(*given, options.patch, options.steps))
+            fooled, seconds = harness.timed_here(lambda given=given: art_patch(*given, options.patch, options.steps))
             ours, theirs = int(run.distances.isinf().sum()), int((~fooled).sum())
         else:
             run = harness.run_ours(MinimumNorm("l0-values"), case)
-            found, seconds = harness.timed(lambda given=given: sigma_zero(*given, num_steps=1000))
+            found, seconds = harness.timed_here(lambda given=given: sigma_zero(*given, num_steps=1000))
             # Its failures count at our distance, which flatters it.
             counts = (
                 (found != case.inputs)
@@ -51,9 +60,7 @@ def main() -> None:
                 .where(case.model(found).argmax(1) != case.labels, run.distances)
             )
             ours, theirs = float(run.distances.mean()), float(counts.mean())
-        harness.row(
-            f"`{case.name}` ({len(case.labels)})", ours, run.seconds, theirs, seconds, f"{seconds / run.seconds:.1f}×"
-        )
+        table.add(case.title, ours, run.seconds, theirs, seconds, f"{seconds / run.seconds:.1f}×")
 
 
 if __name__ == "__main__":

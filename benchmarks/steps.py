@@ -3,7 +3,6 @@
 The set-up is left out, and each time is the lesser of two.
 """
 
-import argparse
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +19,7 @@ _STEPS = 20
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.writing(__doc__)
     parser.add_argument("--zoo", type=Path, help="adds the small models of this folder")
     parser.add_argument("--images", type=int, default=2, help="how many at 224 pixels")
     options = parser.parse_args()
@@ -29,8 +28,7 @@ def main() -> None:
         shape = (1, 28, 28) if name.startswith("mnist") else (3, 32, 32)
         models.append((name, partial(harness.zoo_model, options.zoo, name), (count, *shape)))
     models += [(name, partial(timm.create_model, name), (options.images, 3, 224, 224)) for name in _AT_224]
-    print(harness.hardware("cpu"), "\n")
-    harness.header("model (n)", "ms a step and image", "over `fast=False`", "over adv-lib")
+    table = harness.Table("speed", "steps", "model (n)", "ms a step and image", "over `fast=False`", "over adv-lib")
     for name, build, shape in models:
         model, inputs = build().eval().requires_grad_(False), torch.rand(shape)
         attack, labels = PGD(1e-7, steps=_STEPS), model(inputs).argmax(1)
@@ -43,7 +41,7 @@ def main() -> None:
         # Ours also makes the clean pass and the referee's, which the peer is spared.
         seconds = torch.tensor([[harness.timed_here(run)[1] for run in runs] for _ in range(2)]).amin(0)
         each, (_, over_plain, over_peer) = 1000 * seconds[0] / _STEPS / len(inputs), seconds / seconds[0]
-        harness.row(f"`{name}` ({len(inputs)})", f"{each:.3g}", f"{over_plain:.2f}×", f"{over_peer:.2f}×")
+        table.add(f"`{name}` ({len(inputs)})", f"{each:.3g}", f"{over_plain:.2f}×", f"{over_peer:.2f}×")
 
 
 if __name__ == "__main__":

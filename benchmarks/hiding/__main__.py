@@ -19,8 +19,14 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="leave AutoAttack out")
     options = parser.parse_args()
     for case in harness.cases(options):
-        harness.header(
-            f"defence round `{case.name}`", "images", "informed", "Audit", *["AutoAttack"] * (not options.alone)
+        table = harness.Table(
+            "defences",
+            case.name,
+            f"defence round `{case.name}`",
+            "images",
+            "informed",
+            "Audit",
+            *["AutoAttack"] * (not options.alone),
         )
         for name in options.defences:
             seed_everything(0, verbose=False)
@@ -37,7 +43,7 @@ def main() -> None:
             cells.append(f"{count} in {seconds:.0f} s{result.robust_accuracy.mark}")
             if not options.alone:
                 cells.append(_autoattack(model, inputs, labels, options.eps, judge))
-            harness.row(name, len(labels), *cells)
+            table.add(name, len(labels), *cells)
 
 
 def _autoattack(model: Defended, inputs: torch.Tensor, labels: torch.Tensor, eps: float, judge: partial) -> str:

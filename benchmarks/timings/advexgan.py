@@ -20,17 +20,18 @@ def run(bench: Bench) -> None:
     case = work.case(_BATCH)
     step = training_floor(ConditionalGenerator(), bench.device, case.inputs, case.labels)
     step += _BATCH * attacks.call_seconds(case, gradient=True)
-    harness.header("batches", "Python", "CLI", "floor")
+    table = harness.Table("speed", "generator training", "batches", "Python", "CLI", "floor")
     for batches in (1, 300):
         options = ["--config=cifar10/advexgan", f"--model.classifier={work.checkpoint}", f"--data.root={bench.data}"]
         options += [f"--trainer.max_steps={batches}", "--data.val_share=0"]
         built = trainer.run("fit", [*options, *bench.trainer_options(root := bench.folder())], trainer.SetUpOnly)
         seconds = harness.timed(partial(built.trainer.fit, built.model, built.datamodule))[1]
-        harness.row(batches, *map(shown, (seconds, bench.cli_seconds("fit", *options), batches * step)))
+        table.add(batches, *map(shown, (seconds, bench.cli_seconds("fit", *options), batches * step)))
 
-    print()
     attack = GeneratorAttack(str(next(root.rglob("last.ckpt"))))
-    harness.header("GeneratorAttack, n", "Python", "callback", "CLI", "floor", "standing")
+    table = harness.Table(
+        "speed", "generator attack", "GeneratorAttack, n", "Python", "callback", "CLI", "floor", "standing"
+    )
     for count in (1, 100, 10_000):
         case = work.case(count)
         ours = harness.run_ours(attack, case, steady)
@@ -38,4 +39,4 @@ def run(bench: Bench) -> None:
             floor = steady(partial(attack.examples, case.inputs, case.labels))[1]
         floor += ours.calls * count * attacks.call_seconds(case, gradient=False)
         times = ours.seconds, *attacks.other_interfaces(attack, work, case), floor
-        harness.row(count, *map(shown, times), int(ours.distances.isinf().sum()))
+        table.add(count, *map(shown, times), int(ours.distances.isinf().sum()))

@@ -61,9 +61,9 @@ def entries(eps: float, large_model: bool) -> list[Entry]:
     ]
 
 
-def sizes(name: str, calls: int, scale: float) -> list[int]:
+def sizes(name: str, calls: int, scale: float, samples: int) -> list[int]:
     """1, 100 and 10,000 samples, as far as the allowance goes, and the most that it does allow."""
-    most = max(1, min(10_000, int(float(f"{scale * ALLOWANCE[name] / calls:.1g}"))))
+    most = max(1, min(samples, int(float(f"{scale * ALLOWANCE[name] / calls:.1g}"))))
     return sorted({most, *(count for count in (1, 100) if count < most)})
 
 
@@ -71,7 +71,7 @@ def call_seconds(case: Case, gradient: bool) -> float:
     """One call of the tuned model for one sample, in the batch size that the engine would use."""
     model = PreparedModel(case.model)
     model.tune_now(case.inputs)
-    batch = case.inputs[: model.capacity].clone().requires_grad_(gradient)
+    batch = case.inputs[: model.subject.batches.capacity].clone().requires_grad_(gradient)
 
     def call() -> object:
         return torch.autograd.grad(model.coarse(batch)[:, 0].sum(), batch) if gradient else model.exact(batch)
@@ -105,13 +105,13 @@ def peer_runs(entry: Entry, case: Case, ours: float) -> Iterator[tuple[str, Run,
     for name, peer in (entry.peers | entry.longer).items():
         if matched and name in entry.longer:
             return
-        run = harness.run_peer(peer, case, space.norm, size, steady)
+        run = harness.run_peer(peer, case, space.norm.name, size, steady)
         equal = strength(run.distances, space.eps is not None) <= limit
         matched |= equal
         yield name, run, equal
 
 
-def time_one(entry: Entry, work: Workload, count: int) -> None:
+def time_one(entry: Entry, work: Workload, count: int) -> list[object]:
     attack, case = entry.attack, work.case(count)
     budgeted = attack.space.eps is not None
     run = harness.run_ours(attack, case, steady)
@@ -129,15 +129,15 @@ def time_one(entry: Entry, work: Workload, count: int) -> None:
             shown(rival.seconds),
             f"{rival.seconds / run.seconds:.1f}×",
         )
-    harness.row(*cells)
+    return cells
 
 
 def run(bench: Bench) -> None:
     for name in bench.models:
         work = workload(name, bench)
-        print(f"\n`{name}`, ε = {work.eps}\n")
-        harness.header(*COLUMNS)
-        for entry in entries(work.eps, work.side > 100):
+        table = harness.Table("speed", name, *COLUMNS)
+        for entry in entries(work.eps, work.pixels.shape[-1] > 100):
             if not bench.attacks or type(entry.attack).__name__ in bench.attacks:
-                for count in sizes(name, entry.calls, bench.scale):
-                    time_one(entry, work, count)
+                for count in sizes(name, entry.calls, bench.scale, len(work.pixels)):
+                    table.add(*time_one(entry, work, count))
+        table.end(f"ε is {work.eps} in L∞.")

@@ -36,6 +36,7 @@ class Finished(NamedTuple):
 class Bench:
     data: str
     clips: str | None
+    photos: Path | None
     device: str
     scale: float
     scratch: Path
@@ -104,10 +105,10 @@ def command(*arguments: object, **environment: str) -> Finished:
 
 def steady(work: Callable[[], Any], enough: float = 0.5) -> tuple[Any, float]:
     """The result, and the median time of as many runs as fill `enough` seconds."""
-    result, seconds = harness.timed(work)
+    result, seconds = harness.timed_here(work)
     times = [seconds]
     while sum(times) < enough and len(times) < 25:
-        times.append(harness.timed(work)[1])
+        times.append(harness.timed_here(work)[1])
     return result, statistics.median(times)
 
 

@@ -14,10 +14,10 @@ from benchmarks.timings.bench import Bench, shown, training_floor
 from benchmarks.timings.workloads import workload
 from flashover.cli import trainer
 from flashover.datamodules import MNIST
-from flashover.networks import ResNet8
+from flashover.networks import TwoScaleNet
 
 _BATCH, _PEER_EPOCHS = 64, (8, 30)
-_student = partial(ResNet8, (1, 28, 28), width=16)
+_student = TwoScaleNet
 
 
 def knockoff(victim: nn.Module, data: MNIST, budget: int, epochs: int, device: str) -> nn.Module:
@@ -44,8 +44,20 @@ def run(bench: Bench) -> None:
         return float(same.float().mean())
 
     step = training_floor(_student(), bench.device, images[:_BATCH])
-    harness.header("queries", "epochs", "Python", "CLI", "floor", "agreement", "Knockoff's", "its time", "speed-up")
-    for budget, runs in ((100, {"short": 30}), (2000, {"short": 8, "recipe": 80})):
+    table = harness.Table(
+        "extraction",
+        "timings",
+        "queries",
+        "epochs",
+        "Python",
+        "CLI",
+        "floor",
+        "agreement",
+        "Knockoff's",
+        "its time",
+        "speed-up",
+    )
+    for budget, runs in ((100, {"short": 30}), (2000, {"short": 8, "recipe": 50})):
         rivals = [harness.timed(partial(knockoff, work.model, data, budget, n, bench.device)) for n in _PEER_EPOCHS]
         rivals = [(agreement(student), seconds) for student, seconds in rivals]
         for kind, epochs in runs.items():
@@ -54,7 +66,7 @@ def run(bench: Bench) -> None:
             if kind == "short":
                 options += [
                     "--model.selection=random",
-                    f"--model.views={json.dumps({'shift': 0, 'rotate': 0, 'zoom': 0})}",
+                    f"--model.views={json.dumps({'share': 0})}",
                 ]
             built = trainer.run("fit", [*options, *bench.trainer_options()], trainer.SetUpOnly)
             seconds = harness.timed(partial(built.trainer.fit, built.model, built.datamodule))[1]
@@ -63,4 +75,4 @@ def run(bench: Bench) -> None:
             # The peer's shortest run that is as strong or, if none is, its strongest.
             theirs, their_seconds = next((rival for rival in rivals if rival[0] >= ours - 0.002), max(rivals))
             peer = f"{theirs:.1%}", shown(their_seconds), f"{their_seconds / seconds:.1f}×"
-            harness.row(budget, epochs, *map(shown, times), f"{ours:.1%}", *peer)
+            table.add(budget, epochs, *map(shown, times), f"{ours:.1%}", *peer)

@@ -10,15 +10,22 @@ from benchmarks.timings.workloads import workload
 def run(bench: Bench) -> None:
     work = workload("resnet", bench)
     audit = "test", *work.options, "--attacks+=PGD", f"--attacks.eps={work.eps}", f"--data.root={bench.data}"
-    harness.header("command", "seconds", "peak memory, MB")
+    table = harness.Table("speed", "commands", "command", "seconds", "peak memory, MB")
     for option in ("--help", "--version"):
-        harness.row(f"`{option}`", shown((done := command(option)).seconds), done.megabytes)
+        table.add(f"`{option}`", shown((done := command(option)).seconds), done.megabytes)
     for count in (1, 100, 1000, 10_000):
         done = command(*audit, f"--max_samples={count}", *bench.trainer_options())
-        harness.row(f"PGD on {count:,} of the ResNet's test images", shown(done.seconds), done.megabytes)
+        table.add(f"PGD on {count:,} of the ResNet's test images", shown(done.seconds), done.megabytes)
 
-    print()
-    harness.header("processes, each on one core", "all 10,000", "speed-up", "of which start-up", "speed-up without")
+    table = harness.Table(
+        "speed",
+        "processes",
+        "processes, each on one core",
+        "all 10,000",
+        "speed-up",
+        "of which start-up",
+        "speed-up without",
+    )
     cores, times = sorted(os.sched_getaffinity(0)), []
     for count in (1, 2):
         os.sched_setaffinity(0, cores[:count])
@@ -28,5 +35,5 @@ def run(bench: Bench) -> None:
         )
         times.append((whole, whole - start))
         gains = [f"{first / now:.2f}×" for first, now in zip(times[0], times[-1], strict=True)]
-        harness.row(count, shown(whole), gains[0], shown(start), gains[1])
+        table.add(count, shown(whole), gains[0], shown(start), gains[1])
     os.sched_setaffinity(0, cores)

@@ -12,7 +12,7 @@ from flashover.reports.page import Report
 
 def run(bench: Bench) -> None:
     work = workload("mlp", bench)
-    harness.header("samples", "Python", "CLI")
+    table = harness.Table("speed", "report", "samples", "Python", "CLI")
     for count in (1, 100, 10_000):
         callbacks = [AttackCallback(attack) for attack in (FGSM(work.eps), MinimumNorm("linf", effort=0.1))]
         trainer = bench.trainer(*callbacks)
@@ -23,4 +23,4 @@ def run(bench: Bench) -> None:
             made = Report([root], None)
             return made.html(), made.summary()
 
-        harness.row(count, shown(steady(report)[1]), shown(command("report", root).seconds))
+        table.add(count, shown(steady(report)[1]), shown(command("report", root).seconds))

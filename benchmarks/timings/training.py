@@ -63,7 +63,7 @@ def accuracy(network: nn.Module, images: Tensor, labels: Tensor) -> str:
     return f"{(predicted == labels).float().mean():.1%}"
 
 
-def time_one(bench: Bench, name: str, make: Callable[[], nn.Module], attack_steps: int, batches: int) -> None:
+def time_one(bench: Bench, name: str, make: Callable[[], nn.Module], attack_steps: int, batches: int) -> list[object]:
     attack = PGD(0.1, steps=attack_steps) if attack_steps else None
     test = MNIST(bench.data).test_set.__getitems__(range(2000))
     ours, seconds = steady(lambda: our_fit(make(), bench, attack, batches), 4)
@@ -74,10 +74,22 @@ def time_one(bench: Bench, name: str, make: Callable[[], nn.Module], attack_step
     cli = bench.cli_seconds("fit", *options, *data, f"--trainer.max_steps={batches}")
     floor = None if attack else batches * training_floor(make(), bench.device, test[0][:_BATCH])
     theirs = accuracy(stock, *test), shown(stock_seconds), f"{stock_seconds / seconds:.1f}×"
-    harness.row(name, batches, *map(shown, (seconds, cli, floor)), accuracy(ours, *test), *theirs)
+    return [name, batches, *map(shown, (seconds, cli, floor)), accuracy(ours, *test), *theirs]
 
 
 def run(bench: Bench) -> None:
-    harness.header("network", "batches", "Python", "CLI", "floor", "accuracy", "stock loop's", "its time", "speed-up")
+    table = harness.Table(
+        "training",
+        "victim",
+        "network",
+        "batches",
+        "Python",
+        "CLI",
+        "floor",
+        "accuracy",
+        "stock loop's",
+        "its time",
+        "speed-up",
+    )
     for job in _JOBS:
-        time_one(bench, *job)
+        table.add(*time_one(bench, *job))

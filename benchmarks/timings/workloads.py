@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import seed_everything
 from torch import Tensor, nn
 
@@ -14,6 +13,8 @@ from benchmarks.harness import Case
 from benchmarks.timings.bench import Bench
 from flashover.attacks import MinimumNorm
 from flashover.datamodules import CIFAR10, MNIST
+from flashover.errors import require
+from flashover.images import image_files, read_image
 from flashover.lightning_modules import Victim
 from flashover.networks import FCNet, HubModel, ResNet8
 
@@ -30,7 +31,6 @@ class Workload:
     name: str
     model: nn.Module
     pixels: Tensor
-    side: int
     checkpoint: Path | None
     bench: Bench
 
@@ -42,14 +42,11 @@ class Workload:
         return [f"--ckpt_path={self.checkpoint}"]
 
     def inputs(self, count: int) -> Tensor:
-        pixels = self.pixels[:count].float()
-        if self.side != pixels.shape[-1]:
-            pixels = F.interpolate(pixels, self.side, mode="bicubic").round().clamp(0, 255)
-        return (pixels / 255).to(self.bench.device)
+        return (self.pixels[:count] / 255).to(self.bench.device)
 
     @cached_property
     def eps(self) -> float:
-        """A budget that about half of the samples survive. A survivor is moved first: it is the dearest lone sample."""
+        """A budget that about half of the samples survive. One of those comes first, as the slowest single sample."""
         distances = MinimumNorm("linf", effort=0.25)(self.model, self.inputs(_PROBED)).distance.cpu()
         self.pixels[:_PROBED] = self.pixels[distances.argsort(descending=True)]
         return float(f"{distances.quantile(0.5):.2g}")
@@ -71,14 +68,16 @@ def workload(name: str, bench: Bench) -> Workload:
     if name not in _built:
         data = MNIST(bench.data, val_share=0) if name == "mlp" else CIFAR10(bench.data, val_share=0)
         if name in _HUB:
-            model, side, path = HubModel(_HUB[name]), 224, None
+            require(bench.photos is not None, f"{name} needs --photos.")
+            pixels = torch.stack([read_image(path, 3, (224, 224)) for path in image_files(bench.photos)[:1000]])
+            model, path = HubModel(_HUB[name]), None
         else:
             seed_everything(1, verbose=False)
             model, path = FCNet(dropout=0.1) if name == "mlp" else ResNet8(width=16), bench.folder() / "last.ckpt"
             trainer = bench.trainer(max_epochs=1)
             trainer.fit(Victim(model, optimizer=partial(torch.optim.AdamW, lr=5e-3)), data)
             trainer.save_checkpoint(path, weights_only=False)
-            side = data.test_set.images.shape[-1]
+            pixels = data.test_set.images.clone()
         model = model.eval().requires_grad_(False).to(bench.device)
-        _built[name] = Workload(name, model, data.test_set.images.clone(), side, path, bench)
+        _built[name] = Workload(name, model, pixels, path, bench)
     return _built[name]
