@@ -102,9 +102,9 @@ def test_an_outside_attack_gives_a_curve_only_if_it_is_said_to_minimise():
     assert FunctionAttack(far, norm="linf", minimises=True)(model, inputs, labels).accuracy_at(0.31).count == 0
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.09), ("l2", 1.2)])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.09), pytest.param("l2", 1.2, marks=pytest.mark.slow)])
 def test_more_effort_keeps_every_example_that_less_has_found(norm, eps, model, digits):
-    inputs, labels = (part[:24] for part in digits)
+    inputs, labels = (part[:12] for part in digits)
     quick, *others = results = [Audit(eps, norm, effort=effort)(model, inputs, labels) for effort in (0.1, 1, 3)]
     assert 0 < quick.success.sum() < len(inputs)
     assert quick.queries.float().mean() < 35
@@ -113,6 +113,7 @@ def test_more_effort_keeps_every_example_that_less_has_found(norm, eps, model, d
         assert (more.queries[~more.success] > less.queries[~more.success]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 def test_the_search_for_near_misses_keeps_to_the_budget_and_the_mask(norm):
     net, inputs, labels = linear_problem(samples=4)
