@@ -17,6 +17,7 @@ from flashover.engine.ranking import lowest_of_each, rank_within
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
 from flashover.goals.quorum import Quorum
+from flashover.threats.vectors import TINY
 
 # Square's steps and first area in each stage; its pace once it has overtaken the gradients; and the share above which
 # a start counts as flat, which may be a plateau and gets two stages.
@@ -42,10 +43,14 @@ class Cascade:
     def _gap(self) -> Tensor:
         return self.search.cost[:, 0].clone()
 
+    def _of_clean_gap(self, share: float) -> Tensor:
+        # A surrogate may be fooled by the clean input already.
+        return share * self.search.clean_gap.clamp_min(TINY)
+
     def _below(self, share: float) -> Tensor:
         """A mask of the standing samples whose gap is, or may be, under that share."""
         search = self.search
-        return (self._gap < share * search.clean_gap + search.margin_error) & ~search.solved
+        return (self._gap < self._of_clean_gap(share) + search.margin_error) & ~search.solved
 
     def _at_best(self, which: Tensor, stream: int = 0) -> Trajectories:
         rows = self.search.rows(which, stream)
@@ -75,7 +80,7 @@ class Cascade:
             start_at_random(search, rows)
         for heat in sweep.heats:
             rows = climb(search, rows, rival_margin(search), heat.ascent)
-            hopeless = (rows.needed - rows.highest_loss)[:, 0] > heat.below * search.clean_gap[rows.slot]
+            hopeless = (rows.needed - rows.highest_loss)[:, 0] > self._of_clean_gap(heat.below)[rows.slot]
             rows = rows[(rank_within(rows.slot, -rows.highest_loss) < heat.kept) & ~hopeless]
         return rows
 
