@@ -170,12 +170,7 @@ def run_peer(
     return Run(found, sum(calls) / len(found), seconds)
 
 
-def header(*columns: str) -> None:
-    row(*columns)
-    row(*["---"] * len(columns))
-
-
-def row(*cells: object) -> str:
+def _row(*cells: object) -> str:
     line = "| " + " | ".join(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells) + " |"
     print(line, flush=True)
     return line
@@ -185,16 +180,16 @@ class Table:
     """Prints each row as it comes.
 
     Under `--write` it also replaces what stands between `<!-- name -->` and `<!-- /name -->` on that page of results,
-    and adds the hardware.
+    or goes at its end, and adds the hardware.
     """
 
     def __init__(self, page: str, name: str, *columns: str) -> None:
         print()
         self._path, self._name = RESULTS / f"{page}.md", name
-        self._lines = [row(*columns), row(*["---"] * len(columns))]
+        self._lines = [_row(*columns), _row(*["---"] * len(columns))]
 
     def add(self, *cells: object) -> None:
-        self._lines.append(row(*cells))
+        self._lines.append(_row(*cells))
         self._write("")
 
     def end(self, footer: str) -> None:
@@ -205,7 +200,8 @@ class Table:
         if "--write" in sys.argv:
             measured = f"{footer} Measured on {hardware('cuda' if torch.cuda.is_initialized() else 'cpu')}.".strip()
             opening, closing = f"<!-- {self._name} -->", f"<!-- /{self._name} -->"
-            before, rest = self._path.read_text().split(opening)
+            page = self._path.read_text()
+            before, rest = (page if opening in page else f"{page}\n{opening}{closing}\n").split(opening)
             parts = before + opening, "\n".join(self._lines), measured, closing + rest.split(closing)[1]
             self._path.write_text("\n\n".join(parts))
 

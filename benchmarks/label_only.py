@@ -62,7 +62,7 @@ def medians(case: harness.Case, norm: str, queries: int, copy: nn.Module | None,
         MinimumNorm(norm)(case.model, case.inputs).distance.tolist(),
         ours(LabelOnly(norm, max_queries=queries)),
         None if alone else [hop_skip_jump(case.model, *sample, norm, 3 * queries) for sample in samples],
-        None if copy is None else ours(LabelOnly(norm, copy, max_queries=queries)),
+        None if copy is None else ours(LabelOnly(norm, surrogate=copy, max_queries=queries)),
     ]
     return ["-" if each is None else statistics.median(each) for each in found]
 

@@ -67,10 +67,20 @@ def run(bench: Bench) -> None:
     theirs, their_seconds = harness.timed(
         lambda: [torch.as_tensor(peer.cw(c[None], **settings)).flatten() for c in clips]
     )
-    harness.header(
-        "clips", "Python", "callback", "CLI", "plain calls", "decoded", "asr-attacks'", "its time", "speed-up"
+    table = harness.Table(
+        "speed",
+        "speech",
+        "clips",
+        "Python",
+        "callback",
+        "CLI",
+        "plain calls",
+        "decoded",
+        "asr-attacks'",
+        "its time",
+        "speed-up",
     )
-    harness.row(
+    table.add(
         f"{len(clips)} ({sum(map(len, clips)) / 16_000:.1f} s)",
         *map(shown, (seconds, callback, cli, floor)),
         verdict([result.adversarial for result in results]),

@@ -71,6 +71,7 @@ def from_hugging_face(name: str, classes: int | None, pretrained: bool) -> Found
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **options)
     auto, safely = transformers.AutoModelForImageClassification, {"trust_remote_code": False, "dtype": torch.float32}
     if pretrained:
+        safely["use_kernels"] = False  # on a GPU they would be downloaded whenever the model changes mode
         network, loading = auto.from_pretrained(
             source, config=config, ignore_mismatched_sizes=bool(options), output_loading_info=True, **safely
         )
