@@ -23,7 +23,7 @@ class LabelOnly(MinimisingAttack):
     """Looks for each sample's smallest perturbation by asking only whether the model is fooled.
 
     The model may return classes, as a tensor, an array or a list. If it returns scores, only their verdict is used. A
-    `surrogate`, such as an extracted copy, guides the search for as long as the model's answers bear it out.
+    `surrogate`, such as an extracted copy, gives the search its start, if the model's answers bear it out.
 
     Args:
         norm: How a perturbation is measured.

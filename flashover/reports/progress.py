@@ -83,6 +83,7 @@ class Progress:
     def track(self, name: str, attack: Attack | SpeechAttack) -> Track:
         usual = _USUAL_PASSES[getattr(attack, "eps", None) is None]
         steps = getattr(attack, "steps", None) or getattr(attack, "queries", usual)
+        steps = min(steps, _USUAL_PASSES[True]) if isinstance(attack, SpeechAttack) else steps  # it ends long before
         self.tracks[name] = Track(name, steps * getattr(attack, "restarts", 1), self._update)
         if self.shown and self._active is None:
             self._active = self.tracks[name]

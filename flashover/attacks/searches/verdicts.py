@@ -53,9 +53,9 @@ class VerdictSchedule:
     bisections: int = 10
     # What an audit spends on each sample of a model that only names classes.
     audit_queries: int = 5000
-    # A prior's guess is mixed into the estimate in these proportions, at most once in so many queries.
+    # A prior's guess is tried alone, and then mixed into the estimate in these proportions. That is done once, at the
+    # start: later guesses repeat what the estimate has learnt, and cost more queries than they save.
     blends: tuple[float, ...] = (1.0, 0.5, 0.25)
-    consult_every: int = 80
 
 
 _SCHEDULE = VerdictSchedule()
@@ -124,11 +124,11 @@ class _VerdictSearch:
         rows.low = rows.high = rows.radius
         rows.focus, rows.coarseness = torch.ones_like(rows.clean), rows.full(_SCHEDULE.coarseness[0])
         rows = self._race(rows, min(_SCHEDULE.race, max(1, queries // 4)))
-        (first, last), due = _SCHEDULE.softness, queries
+        if self.prior is not None:
+            rows = self._consult(rows, self.prior)
+        first, last = _SCHEDULE.softness
         for remaining in range(_SCHEDULE.rounds, 0, -1):
             self.softness = last * (first / last) ** ((remaining - 1) / (_SCHEDULE.rounds - 1))
-            if self.prior is not None and self.left <= due:
-                rows, due = self._consult(rows, self.prior, due == queries), self.left - _SCHEDULE.consult_every
             steps = max(0, self.left - _SCHEDULE.bisections) // remaining
             if not rows.found.all():
                 left, lost = self.left, self._race(rows[~rows.found[:, 0]], steps)
@@ -190,7 +190,7 @@ class _VerdictSearch:
         rows.low, rows.high = 0.5 * rows.radius, 1.3 * rows.radius
         return self._steps(step, rows, min(steps, 2 * _SCHEDULE.bisections))
 
-    def _consult(self, rows: Rays, prior: Prior, first: bool) -> Rays:
+    def _consult(self, rows: Rays, prior: Prior) -> Rays:
         """Takes up the prior's guesses where they bring the boundary nearer."""
 
         def step(r: Rays) -> None:
@@ -198,10 +198,9 @@ class _VerdictSearch:
             fooled = self._fools(r, r.focus, r.low * r.radius)
             r.normal, r.found = choose(fooled, r.focus, r.normal), r.found | fooled
             r.radius = torch.where(fooled, r.low * r.radius, r.radius)
-            r.answers = torch.where(fooled, r.answers / r.low**2, r.answers).clamp_max(_SCHEDULE.memory)
             r.low = torch.where(fooled, r.low, r.low.sqrt())
 
-        for blend in (1e3, *_SCHEDULE.blends) if first else _SCHEDULE.blends:
+        for blend in (1e3, *_SCHEDULE.blends):
             at = self._point(rows, rows.normal, rows.radius)
             guess = direction(rows.masked(prior(rows, rows.clean if blend > 1 else at)))
             rows.focus, rows.low = direction(rows.normal + blend * guess), rows.full(0.6 if blend > 1 else 0.9)
