@@ -9,7 +9,7 @@ from flashover.attacks.searches.ascent import goal_margin
 from flashover.attacks.searches.cascade import Cascade, climb
 from flashover.attacks.searches.near_misses import search_near_misses
 from flashover.attacks.searches.sparse import search_sparsely
-from flashover.attacks.searches.sweeps import QUICK, STANDARD, THOROUGH, Ascent, Sweep
+from flashover.attacks.searches.sweeps import DEEPER, QUICK, STANDARD, THOROUGH, Ascent, Sweep
 from flashover.attacks.searches.verdicts import SHAPES, audit_by_verdicts, search_by_verdicts
 from flashover.engine.policies import Smallest
 from flashover.engine.search import Search
@@ -18,6 +18,7 @@ from flashover.threats import L0, L1, L2, Norm
 
 # The least effort for each sweep. They only ever add to one another, which is why more effort never leaves more.
 _SWEEPS = (0, QUICK), (0.5, STANDARD), (2, THOROUGH)
+_DEEPER_ROUNDS = 4
 # MinimumNorm's examples are brought into the budget if they are at most this many times as large.
 _SHRINK_FROM, _SHRUNK = 1.1, Ascent(30, first_step=0.2, momentum=0.3)
 # A black box's scores may be flat or may lie, but its verdicts cannot.
@@ -30,7 +31,7 @@ class Audit(BudgetAttack):
 
     It runs PGD on the cross-entropy, targeted PGD toward the likeliest wrong classes, PGD with noise, random restarts
     and Square, and in L2 and L1 `MinimumNorm` too. A sample leaves as soon as it is broken, and each later attack takes
-    only the samples that the earlier ones brought near the decision boundary.
+    only the samples that the earlier ones brought near the decision boundary, or were still gaining on.
 
     Args:
         effort: Below 0.5, a quick check of about 30 gradients a sample. From 2, the later attacks also take samples
@@ -60,8 +61,12 @@ class Audit(BudgetAttack):
         search_near_misses(search, int(self.effort - _SWEEPS[-1][0]))
 
     def _sweep(self, search: Search, sweep: Sweep) -> None:
-        cascade = Cascade(search, sweep)
-        cascade.by_gradients(self._from_outside)
+        cascade = Cascade(search, sweep, search.everyone)
+        unsettled = cascade.by_gradients(self._from_outside)
+        for _ in range(_DEEPER_ROUNDS):
+            if unsettled.any():
+                search.reseed()
+                unsettled = Cascade(search, DEEPER, unsettled).by_gradients(self._from_outside)
         if not sweep.squares or "gradient_free" in search.model.without:
             return
         before = search.solved

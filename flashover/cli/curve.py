@@ -1,6 +1,7 @@
 """`flashover curve`: one extraction for each budget and kind of answer, drawn together."""
 
 import argparse
+from itertools import groupby
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -36,11 +37,13 @@ def run(command: str, arguments: list[str]) -> None:
             where = f"--trainer.default_root_dir={folder / f'{answer}_{budget}'}"
             trainer.run("fit", [*shared, *last, where]).test_after_fit()
 
-    records = list(find_extractions(folder))
-    for record in sorted(records, key=lambda record: record.queries):
-        with SummaryWriter(str(folder / "by_budget" / record.answer)) as board:
-            for measure, found in record.shares.items():
-                board.add_scalar(f"by_budget/{measure}", found.value, record.queries)
+    records = sorted(find_extractions(folder), key=lambda record: (record.answer, record.queries))
+    for answer, of_answer in groupby(records, lambda record: record.answer):
+        # One file for each line, since TensorBoard orders files of the same second as text.
+        with SummaryWriter(str(folder / "by_budget" / answer)) as board:
+            for record in of_answer:
+                for measure, found in record.shares.items():
+                    board.add_scalar(f"by_budget/{measure}", found.value, record.queries)
     with SummaryWriter(str(folder / "by_budget")) as board:
         publish(extraction_curves(records), folder / "curve.png", [board], "by_budget/curves", 0)
     rows = [{"answer": r.answer, "queries": r.queries, **{k: v.value for k, v in r.shares.items()}} for r in records]

@@ -27,6 +27,14 @@ def test_audit_leaves_no_more_standing_than_autoattack(name, eps, autoattack, zo
     assert standing.reliable
 
 
+def test_audit_goes_on_where_short_runs_are_still_gaining(zoo, data_root):
+    """Past the budget that this model was trained for, its loss has cliffs that a few steps do not reach.
+
+    AutoAttack's APGD leaves 29.
+    """
+    assert Audit(0.34)(zoo_model(zoo, "mnist_trades"), *first("mnist", 100, data_root)).robust_accuracy.count <= 29
+
+
 def test_in_l2_on_a_thresholding_model_both_attacks_beat_autoattack(zoo, data_root):
     """AutoAttack leaves 63 of these, nearly all of its work being FAB's."""
     model, images = zoo_model(zoo, "mnist_fast_pgd"), first("mnist", 200, data_root, last=True)

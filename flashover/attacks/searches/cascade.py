@@ -36,8 +36,15 @@ def climb(search: Search, rows: Trajectories, loss: RowLoss, plan: Ascent, exact
 
 @dataclass(frozen=True)
 class Cascade:
+    """A sweep of the samples in the mask `among`."""
+
     search: Search
     sweep: Sweep
+    among: Tensor
+
+    @property
+    def _standing(self) -> Tensor:
+        return self.among & ~self.search.solved
 
     @property
     def _gap(self) -> Tensor:
@@ -50,32 +57,37 @@ class Cascade:
     def _below(self, share: float) -> Tensor:
         """A mask of the standing samples whose gap is, or may be, under that share."""
         search = self.search
-        return (self._gap < self._of_clean_gap(share) + search.margin_error) & ~search.solved
+        return (self._gap < self._of_clean_gap(share) + search.margin_error) & self._standing
 
     def _at_best(self, which: Tensor, stream: int = 0) -> Trajectories:
         rows = self.search.rows(which, stream)
         rows.x = self.search.best[rows.slot]
         return rows
 
-    def by_gradients(self, from_outside: Callable[[Search], None]) -> None:
+    def by_gradients(self, from_outside: Callable[[Search], None]) -> Tensor:
+        """Returns a mask of the samples whose gap has not settled."""
         search, sweep = self.search, self.sweep
+        earlier = self._gap
         if sweep.from_input is not None:
-            climb(search, search.rows(), goal_loss(search), sweep.from_input)
+            climb(search, search.rows(self._standing), goal_loss(search), sweep.from_input)
         if sweep.from_noise is not None:
-            climb(search, start_at_random(search, search.rows(stream=1)), goal_loss(search), sweep.from_noise)
+            rows = start_at_random(search, search.rows(self._standing, stream=1))
+            climb(search, rows, goal_loss(search), sweep.from_noise)
             if isinstance(search.goal, Quorum):
-                weigh_conditions(search, search.rows())
+                weigh_conditions(search, search.rows(self._standing))
         rivals = self._leading_rivals()
+        unsettled = self._gap < sweep.unsettled_gains * (earlier - self._gap)
         if sweep.minimises:
             from_outside(search)
         before = self._gap
         self._smooth()
         self._restart(rivals, self._gap < sweep.restart_gains * (before - self._gap))
         climb(search, self._at_best(self._below(sweep.polish_below)), goal_margin(search), sweep.polish, exact=True)
+        return unsettled & self._standing
 
     def _leading_rivals(self) -> Ascents:
         search, sweep = self.search, self.sweep
-        rows = Ascents.of(search.rivals(sweep.rivals, stream=2))
+        rows = Ascents.of(search.rivals(sweep.rivals, self._standing, stream=2))
         if sweep.rivals_from_noise:
             start_at_random(search, rows)
         for heat in sweep.heats:
@@ -117,7 +129,7 @@ class Cascade:
     def by_scores(self) -> None:
         search, sweep = self.search, self.sweep
         by_gradients, close, before = self._gap, self._below(sweep.lagging_below), search.clean_gap
-        rows, pattern = search.rows(stream=3), None
+        rows, pattern = search.rows(self._standing, stream=3), None
         for stage, (steps, first_share) in enumerate(_SQUARE_STAGES):
             ended = square_search(search, rows, steps, first_share, shaped_like=pattern)
             gap, gain = ended.cost[:, 0], before[ended.slot] - ended.cost[:, 0]

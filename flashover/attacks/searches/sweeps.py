@@ -39,6 +39,9 @@ class Sweep:
     rivals: int = 0
     rivals_from_noise: bool = True
     heats: tuple[Heat, ...] = ()
+    # On a smooth model these runs end about where earlier ones did. A gap within this many times what they gained has
+    # not settled, and its share says nothing of how hopeless the sample is.
+    unsettled_gains: float = 0
     # In L2 and L1, MinimumNorm's examples are brought into the budget.
     minimises: bool = False
     # Those end at local maxima. Noise gets past them from the best point. Each kind is for shares below its own.
@@ -89,6 +92,7 @@ STANDARD = Sweep(
     from_noise=Ascent(10, first_step=2),
     rivals=9,
     heats=(Heat(Ascent(4, last_share=0.3), 3, 0.6), Heat(Ascent(15), 2)),
+    unsettled_gains=8,
     minimises=True,
     smoothings=((0.3, _LOUD), (0.07, _OUTSIDE), (0.03, _FAINT)),
     further_gains=6,
@@ -103,6 +107,17 @@ STANDARD = Sweep(
     lagging_below=0.05,
     square_polish_below=0.03,
     square_polish=(100, 200),
+)
+# For the samples that the standard sweep leaves unsettled, and again for as long as they stay so.
+DEEPER = Sweep(
+    from_noise=Ascent(20, first_step=2),
+    rivals=9,
+    heats=(Heat(Ascent(8), 3), Heat(Ascent(15), 2)),
+    unsettled_gains=8,
+    smoothings=((0.3, _FAINT),),
+    further_gains=6,
+    restarts=_RESTARTS[:4],
+    restart_below=0.25,
 )
 THOROUGH = Sweep(
     from_input=Ascent(10),
