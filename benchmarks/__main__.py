@@ -11,7 +11,7 @@ from benchmarks.timings.bench import Bench
 from benchmarks.timings.workloads import ALLOWANCE
 from flashover.cli.trainer import quieten
 
-PARTS = "attacks", "training", "extraction", "advexgan", "speech", "report", "processes"
+PARTS = "attacks", "threats", "training", "extraction", "advexgan", "speech", "report", "processes"
 
 
 def main() -> None:

@@ -6,7 +6,9 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
@@ -15,6 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies.launchers import subprocess_script
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -39,6 +42,13 @@ def _note_sigterm(trainer: Trainer, number: int, frame: object) -> None:
                 thread._child_processes = []
         trainer.strategy.launcher.kill(signal.SIGTERM)
     trainer._signal_connector.received_sigterm = True
+
+
+def start_ranks_by(trainer: Trainer, popen: Callable[..., Any]) -> None:
+    """Where Lightning starts the other ranks itself, it does so by `popen` in place of `subprocess.Popen`."""
+    if isinstance(launcher := trainer.strategy.launcher, subprocess_script._SubprocessScriptLauncher):
+        replacing = patch.object(subprocess_script, "subprocess", SimpleNamespace(Popen=popen))
+        vars(launcher)["_call_children_scripts"] = replacing(launcher._call_children_scripts)
 
 
 def stop_on_sigterm(trainer: Trainer) -> None:

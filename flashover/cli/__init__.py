@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from flashover import __version__
+from flashover.cli import standby
 from flashover.cli.help import short_help
 from flashover.errors import InputError
 
@@ -54,8 +55,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             os.environ.setdefault("TQDM_DISABLE", "1")  # other libraries' bars, which would litter a log file
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for the classes that a user names
-        load = _import_for_good if argv is None else importlib.import_module
-        load(f"flashover.cli.{COMMANDS[command][0]}").run(command, arguments)
+        if argv is None and COMMANDS[command][0] == "trainer":
+            standby.start(arguments)
+        module = (_import_for_good if argv is None else importlib.import_module)(
+            f"flashover.cli.{COMMANDS[command][0]}"
+        )
+        standby.wait_to_be_called()
+        module.run(command, arguments)
     except Exception as error:
         cause = _users_fault(error)
         if cause is None:

@@ -16,7 +16,7 @@ from flashover import lightning_adapter as adapter
 from flashover.attacks import Attack, SpeechAttack
 from flashover.callbacks import AtomicCheckpointIO, AttackCallback, LastCheckpoint
 from flashover.callbacks.epoch_lines import EpochLines
-from flashover.cli import parsing
+from flashover.cli import parsing, standby
 from flashover.cli.arguments import expanded
 from flashover.cli.stored import resumed_settings
 from flashover.errors import require
@@ -101,6 +101,7 @@ class FlashoverCLI(adapter.PlainCLI):
             "The network has no trained weights. Give --ckpt_path, or --model.weights.",
         )
         adapter.choose_checkpoint(self.trainer, ckpt_path, resumable=command == "fit")
+        adapter.start_ranks_by(self.trainer, standby.call)
         try:
             getattr(self.trainer, command)(
                 **arguments | ({} if command == "fit" else {"verbose": False}), weights_only=True

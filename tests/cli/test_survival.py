@@ -195,11 +195,22 @@ def test_sigterm_ends_a_fit_on_two_ranks():
     two = "--trainer.strategy=ddp", "--trainer.devices=2", "--trainer.max_epochs=1000"
     process = start("fit", "--config=demo/victim", *QUIET, *two)
     wait_for(".", "last.ckpt", process)
-    for rank in [process, *psutil.Process(process.pid).children()]:
+    (second,) = psutil.Process(process.pid).children()
+    started_early = "FLASHOVER_STANDBY" in second.environ()
+    for rank in (process, second):
         rank.send_signal(signal.SIGTERM)
     output, _ = process.communicate(timeout=60)
     assert process.returncode == 143, output
     assert torch.load(only(".", "last.ckpt"))["global_step"] > 0
+    assert started_early or os.cpu_count() == 1
+
+
+@pytest.mark.slow
+def test_a_mistake_on_two_devices_is_told_once_and_leaves_no_rank_waiting():
+    process = start("test", "--ckpt_path=missing.ckpt", "--trainer.devices", "2")
+    output, _ = process.communicate(timeout=60)  # which also waits for the other rank to close the pipe
+    assert process.returncode == 2, output
+    assert output.count("missing.ckpt") == 1
 
 
 @pytest.fixture
