@@ -22,6 +22,8 @@ SHORT_RUN = (
     *("--model.generator.width=16", "--model.optimizer.lr=0.0005", "--model.classifier_optimizer.lr=0.003"),
     *("--model.scheduler=OneCycle", "--data.batch_size=32"),
 )
+# The default generator needs its whole length only to follow LeNet's dense layers.
+SHORTER_DEFAULT = dict.fromkeys(("VGG16", "GoogLeNet"), ("--trainer.max_epochs=3", "--data.batch_size=64"))
 
 
 def flashover(*arguments: object) -> None:
@@ -41,11 +43,11 @@ def length(batches: int, size: int) -> tuple[str, str]:
     return f"--trainer.max_epochs={epochs}", f"--trainer.limit_train_batches={batches // epochs}"
 
 
-def published(out: Path, data: str, full: bool) -> dict[str, Path]:
+def published(out: Path, data: str, full: bool, adversarial: bool) -> dict[str, Path]:
     found = {}
     for network, (narrow, batches) in NETWORKS.items():
         small = () if full else (*narrow, *SHORT_RUN, *length(batches, 32))
-        for name, mode in ((network, "joint"), (f"{network}-adv", "adversarial")):
+        for name, mode in ((network, "joint"), (f"{network}-adv", "adversarial"))[: 1 + adversarial]:
             recipe = "--config=cifar10/advexgan_published", f"--model.network={network}", f"--model.mode={mode}"
             found[name] = fitted(out / name, data, *recipe, *small)
     return found
@@ -74,16 +76,16 @@ def main() -> None:
     parser.add_argument("--parts", nargs="*", choices=("claims", "default"), default=("claims", "default"))
     options = parser.parse_args()
     out, data = options.out, options.data
-    pairs = published(out, data, options.full)
+    pairs = published(out, data, options.full, adversarial="claims" in options.parts)
     # The original's budgets for its generator and for FGSM.
     for levels in (51, 13) if "claims" in options.parts else ():
         rows = matrix(out / f"claims_{levels}", f"{levels}/255", options.samples, pairs, pairs)
         harness.table("advexgan", f"claims {levels}", [f"L∞ {levels}/255", *pairs], rows)
     if "default" in options.parts:
         plain, generators = {name: pairs[name] for name in NETWORKS}, {}
-        for name, (_, batches) in NETWORKS.items():
+        for name in NETWORKS:
             recipe = "--config=cifar10/advexgan", f"--model.classifier={plain[name]}"
-            small = () if options.full else ("--model.generator.width=16", *length(batches, 64))
+            small = () if options.full else SHORTER_DEFAULT.get(name, ())
             generators[name] = fitted(out / f"default-{name}", data, *recipe, *small)
         rows = matrix(out / "default", "8/255", options.samples, generators, plain)
         harness.table("advexgan", "default", ["L∞ 8/255", *plain], rows)

@@ -10,18 +10,18 @@ from benchmarks.timings.bench import Bench, shown, steady, training_floor
 from benchmarks.timings.workloads import workload
 from flashover.attacks import GeneratorAttack
 from flashover.cli import trainer
-from flashover.networks import ConditionalGenerator
+from flashover.networks import GatedGenerator
 
-_BATCH = 64
+_BATCH = 128
 
 
 def run(bench: Bench) -> None:
     work = workload("resnet", bench)
     case = work.case(_BATCH)
-    step = training_floor(ConditionalGenerator(), bench.device, case.inputs, case.labels)
+    step = training_floor(GatedGenerator(), bench.device, case.inputs, case.labels)
     step += _BATCH * attacks.call_seconds(case, gradient=True)
     table = harness.Table("speed", "generator training", "batches", "Python", "CLI", "floor")
-    for batches in (1, 300):
+    for batches in (1, 150):
         options = ["--config=cifar10/advexgan", f"--model.classifier={work.checkpoint}", f"--data.root={bench.data}"]
         options += [f"--trainer.max_steps={batches}", "--data.val_share=0"]
         built = trainer.run("fit", [*options, *bench.trainer_options(root := bench.folder())], trainer.SetUpOnly)

@@ -16,7 +16,7 @@ _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _ADAM_SIZE, _SECOND_MOMENT = 0.2, 0.95
 
 
-class Muon(Optimizer):
+class ConvMuon(Optimizer):
     """Orthogonalised momentum for weight matrices and kernels (Jordan et al. 2024), and Adam for other parameters.
 
     Unlike `torch.optim.Muon`, it takes a whole convolutional network, and uses bfloat16 only where that is fast.
@@ -33,7 +33,7 @@ class Muon(Optimizer):
     ) -> None:
         require(
             min(lr, weight_decay, momentum) >= 0 and momentum < 1,
-            "Muon's rates must be zero or more, and momentum below 1.",
+            "ConvMuon's rates must be zero or more, and momentum below 1.",
         )
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 

@@ -2,7 +2,7 @@
 
 from flashover.networks.checkpoints import load_network
 from flashover.networks.deep import VGG16, GoogLeNet, ResNet8, ResNet18
-from flashover.networks.generators import ConditionalGenerator, FlatGenerator
+from flashover.networks.generators import ConditionalGenerator, FlatGenerator, GatedGenerator
 from flashover.networks.hub import HubModel
 from flashover.networks.normalised import Normalised
 from flashover.networks.small import CNNet, FCNet, LeNet, TwoScaleNet
@@ -13,6 +13,7 @@ __all__ = [
     "ConditionalGenerator",
     "FCNet",
     "FlatGenerator",
+    "GatedGenerator",
     "GoogLeNet",
     "HubModel",
     "LeNet",

@@ -13,8 +13,8 @@ from flashover.datamodules import MNISTSample
 from flashover.errors import InputError
 from flashover.evaluation.evaluator import Evaluator
 from flashover.evaluation.tensors import TensorAttacker
-from flashover.lightning_modules import AdvExGAN
-from flashover.networks import ConditionalGenerator, FlatGenerator, LeNet, ResNet8, load_network
+from flashover.lightning_modules import AdvExGAN, ConvMuon
+from flashover.networks import ConditionalGenerator, FlatGenerator, GatedGenerator, LeNet, ResNet8, load_network
 from tests.support import QUIET, board, finish, rows, same_weights, start, trainer, weights
 
 
@@ -64,6 +64,21 @@ def test_a_targeted_generator_reaches_the_class_it_is_told(checkpoint, model, di
     assert attack(model, *digits, targets=(digits[1] + 3) % 10).success_rate.value > 0.7
     with pytest.raises(InputError, match="needs targets"):
         attack(model, *digits)
+
+
+def test_the_gated_generator_learns_a_gradients_signs_at_any_size():
+    """The best attack on two linear classes is the sign of their difference."""
+    shape, labels = (2, 7, 9), torch.arange(32) % 2
+    best = torch.randn(shape).sign() * (1 - 2 * labels).view(-1, 1, 1, 1)
+    generator = GatedGenerator(shape, classes=2, width=8, hidden=16)
+    optimizer = ConvMuon(generator.parameters(), 0.05)
+    for _ in range(40):
+        optimizer.zero_grad()
+        (-generator(torch.rand(32, *shape), labels) * best).mean().backward()
+        optimizer.step()
+    outputs = generator.eval()(torch.rand(32, *shape), labels)
+    assert outputs.abs().max() <= 1
+    assert (outputs.sign() == best).float().mean() > 0.9
 
 
 def test_the_published_loss_and_generator():

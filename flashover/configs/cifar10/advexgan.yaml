@@ -2,8 +2,9 @@
 model:
   class_path: AdvExGAN
   init_args:
-    generator: {class_path: ConditionalGenerator, init_args: {input_shape: [3, 32, 32], hidden: 256}}
+    generator: {class_path: GatedGenerator, init_args: {input_shape: [3, 32, 32]}}
     eps: 8/255
-    optimizer: {class_path: torch.optim.Adam, init_args: {lr: 0.005}}
-data: {class_path: CIFAR10, init_args: {batch_size: 64, flip: true, val_share: 0.02}}
-trainer: {max_epochs: 6}
+    confidence: 3
+    optimizer: {class_path: ConvMuon, init_args: {lr: 0.007, weight_decay: 0.03}}
+data: {class_path: CIFAR10, init_args: {batch_size: 128, flip: true, val_share: 0.02}}
+trainer: {max_epochs: 18}

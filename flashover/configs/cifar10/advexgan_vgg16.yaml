@@ -3,10 +3,11 @@ model:
   class_path: AdvExGAN
   init_args:
     network: {class_path: VGG16}
-    generator: {class_path: ConditionalGenerator, init_args: {hidden: 256}}
+    generator: {class_path: GatedGenerator}
     mode: joint
     eps: 8/255
-    optimizer: {class_path: torch.optim.Adam, init_args: {lr: 0.005}}
+    confidence: 3
+    optimizer: {class_path: ConvMuon, init_args: {lr: 0.007, weight_decay: 0.03}}
     classifier_optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.002, weight_decay: 0.05}}
 data: {class_path: CIFAR10, init_args: {shift: 4, flip: true}}
 trainer: {max_epochs: 20}
