@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from benchmarks import held_out
 from flashover.datamodules import CIFAR10, MNIST
+from flashover.models.precision import native_bfloat16
 from flashover.networks import load_network
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -114,6 +115,7 @@ def hardware(device: str) -> str:
     facts = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", facts.read_text()) if facts.exists() else None
     cpu = f"{named[1] if named else platform.processor()} with {torch.backends.cpu.get_cpu_capability()}"
+    cpu += " and bfloat16" * native_bfloat16(torch.device("cpu"))
     threads = torch.get_num_threads()
     return f"{'one thread' if threads == 1 else f'{threads} threads'} ({cpu}), torch {torch.__version__}"
 

@@ -271,6 +271,16 @@ def test_only_a_share_of_each_batch_is_varied(model):
     assert [digest(image) in asked for image in seen[0]] == [False] * 8 + [True] * 24
 
 
+@pytest.mark.parametrize("adjustment", [0, 0.75])
+def test_logit_adjustment_leaves_that_share_of_the_pools_leaning_out_of_the_student(adjustment, digits):
+    leaning = torch.linspace(-2, 2, 10)
+    settings = {"selection": "random", "held_out": 0.1, "logit_adjustment": adjustment, "epochs": 8}
+    module, fit = extract(lambda images: leaning.softmax(0).expand(len(images), -1), **settings)
+    logits = module.network(digits[0]).mean(0)
+    torch.testing.assert_close(logits - logits.mean(), (1 - adjustment) * leaning, atol=0.15, rtol=0)
+    assert fit.callback_metrics["val/loss"] < 0.05
+
+
 def test_a_test_with_no_victim_says_what_it_left_out(model):
     _, fit = extract(Counting(model), last := LastCheckpoint(), epochs=1)
     copy = Extraction(LeNet((1, 28, 28)))

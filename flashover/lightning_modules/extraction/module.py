@@ -70,6 +70,8 @@ class Extraction(ClassifierModule):
         query_batch_size: The most images in one call of the victim.
         seed: Decides the random part of the choice of queries.
         mixed_precision: Trains in bfloat16 where the hardware has it. Evaluation stays in float32.
+        logit_adjustment: The share of the pool's leaning toward some classes that the student does not take over (Menon
+            et al. 2021). It helps with a foreign pool and few queries, if the task's classes are equally common.
     """
 
     # A function's name must never come out of a checkpoint, since it would be imported.
@@ -106,11 +108,13 @@ class Extraction(ClassifierModule):
         seed: int = 0,
         mixed_precision: bool = True,
         max_queries: int | None = None,
+        logit_adjustment: float = 0.0,
     ) -> None:
         super().__init__(network, mixed_precision)
         require(min(budget - 1, rounds, top_k, decimals, query_batch_size, temperature) > 0, _POSITIVE)
         require(0 <= held_out < first_share <= 1, "held_out must be below first_share, and both between 0 and 1.")
         require(max_queries is None or max_queries >= 0, f"max_queries must be zero or more, not {max_queries}.")
+        require(0 <= logit_adjustment <= 1, f"logit_adjustment must be between 0 and 1, not {logit_adjustment}.")
         require(pool is None or pool_data is None, "Give pool or pool_data, not both.")
         # In a list, so that a victim that is a module stays out of train mode and of the checkpoint.
         self._victim: list[Any] = [] if victim is None else [victim]
@@ -118,7 +122,7 @@ class Extraction(ClassifierModule):
         self.pool, self.pool_data, self.pool_limit = pool and str(local_path(pool).absolute()), pool_data, pool_limit
         self.selection, self.rounds, self.first_share, self.candidates = selection, rounds, first_share, candidates
         self.text_encoder, self.fit_head = text_encoder, fit_head
-        self.held_out, self.temperature = held_out, temperature
+        self.held_out, self.temperature, self.logit_adjustment = held_out, temperature, logit_adjustment
         self.views, self.optimizer, self.scheduler = views, optimizer, scheduler
         self.transfer_eps, self.transfer_samples, self.align = transfer_eps, transfer_samples, align
         self.cache, self.victim_name = cache and str(local_path(cache).absolute()), victim_name
@@ -221,6 +225,7 @@ class Extraction(ClassifierModule):
         varied, weights = self._varied(images[:count]) if count else (images[:0], None)
         with self.training_precision():
             logits = self(varied if count == len(images) else torch.cat([varied, images[count:]]))
+        logits = self._as_on_the_pool(logits)
         loss_of_views = partial(
             self.disclosure.loss, logits[:count], temperature=self.views.temperature or self.temperature
         )
@@ -231,6 +236,11 @@ class Extraction(ClassifierModule):
             losses = torch.cat([losses, self.disclosure.loss(logits[count:], answers[count:], self.temperature)])
         self.log_training(loss=(loss := losses.mean()))
         return loss
+
+    def _as_on_the_pool(self, logits: Tensor) -> Tensor:
+        return (
+            logits + self.logit_adjustment * self.inquiry.leaning.to(logits.device) if self.logit_adjustment else logits
+        )
 
     def _varied(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         """The views; and, under mixup, each one's weight against the one before it."""
@@ -245,7 +255,7 @@ class Extraction(ClassifierModule):
             self.test_step(batch, batch_idx, dataloader_idx)
             return
         images, answers = batch
-        logits = self(images)
+        logits = self._as_on_the_pool(self(images))
         loss = self.disclosure.loss(logits, answers, self.temperature)
         counts = self._ids[dataloader_idx].next(len(images)).counts
         self.add_to_means(dataloader_idx, counts, agreement=logits.argmax(1) == answers.argmax(1), loss=loss)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -92,6 +92,11 @@ class Inquiry:
                 self.answers = torch.cat([self.answers, self.disclosure.of(answers)])
             if len(self.answers) and ((self.answers == 0) | (self.answers == 1)).all():
                 self.disclosure = replace(self.disclosure, kind="label")
+
+    @cached_property
+    def leaning(self) -> Tensor:
+        """The victim's mean logits in the first round, which the student had no say in."""
+        return self.disclosure.regression_targets(self.answers[: self.plan.totals[0]]).mean(0)
 
     def fitted_head(self) -> tuple[Tensor, Tensor]:
         """The last layer that best explains the answers so far."""
