@@ -21,7 +21,8 @@ _HARMLESS = frozenset(
     """add sub rsub mul div truediv rdiv neg mean sum view reshape flatten unflatten squeeze unsqueeze permute transpose
     contiguous clone to float double cat stack chunk split getitem get size dim len numel dropout batch_norm layer_norm
     log_softmax interpolate pad flip roll expand expand_as repeat unfold clamp clip set_grad_enabled assert
-    avg_pool2d adaptive_avg_pool2d is_floating_point is_contiguous type_as""".split()  # noqa: SIM905
+    avg_pool2d adaptive_avg_pool2d is_floating_point is_contiguous type_as promote_types
+    tensor as_tensor new_tensor ones_like zeros_like eq any bool""".split()  # noqa: SIM905
 )
 
 

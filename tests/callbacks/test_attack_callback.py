@@ -8,9 +8,10 @@ from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from PIL import Image
 from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
+from torchvision.transforms import Normalize
 from torchvision.transforms.functional import to_tensor
 
-from flashover.attacks import FGSM, PGD, FunctionAttack, MinimumNorm
+from flashover.attacks import FGSM, PGD, Audit, FunctionAttack, MinimumNorm
 from flashover.callbacks import AttackCallback
 from flashover.cli import main
 from flashover.datamodules import MNISTSample
@@ -57,6 +58,15 @@ def run(module, loaders, *callbacks, root=".", **options):
     tester = trainer(root, *callbacks, **options)
     tester.test(module, loaders, verbose=False)
     return tester
+
+
+@pytest.mark.parametrize("kind", [Victim, Theirs, lambda net: Theirs(torch.nn.Sequential(Normalize([0], [1]), net))])
+def test_a_quick_audit_of_a_module_is_as_quick_as_that_of_its_network(kind, model, digits):
+    """It would be a thorough one if anything that the module does were taken for a defence."""
+    attack, inputs, labels = Audit(0.05, effort=0.1), digits[0][:8], digits[1][:8]
+    trainer(".", AttackCallback(attack)).test(kind(model), DataLoader(TensorDataset(inputs, labels), 8), verbose=False)
+    through_callback = sum(int(row["queries"]) for row in rows(only(".", "samples.csv")))
+    assert 8 < through_callback <= 1.5 * attack(model, inputs, labels).queries.sum()
 
 
 def test_records_and_metrics_are_the_exact_ones():
