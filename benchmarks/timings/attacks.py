@@ -28,6 +28,7 @@ from flashover.attacks import (
 from flashover.callbacks import AttackCallback
 from flashover.datamodules import Arrays
 from flashover.lightning_modules import Victim
+from flashover.networks.descriptions import describe
 
 COLUMNS = "attack", "n", "Python", "callback", "CLI", "floor", "result", "peer", "its result", "its time", "speed-up"
 # Peers take their inputs in batches, which is quicker for them than all at once.
@@ -82,8 +83,7 @@ def call_seconds(case: Case, gradient: bool) -> float:
 
 def other_interfaces(attack: Attack, work: Workload, case: Case) -> tuple[float | None, float | None]:
     """The seconds through the callback and through the command line."""
-    stored, described = str(work.stored(case)), attack.identity()
-    described = json.dumps([{key: described[key] for key in ("class_path", "init_args")}])
+    stored, described = str(work.stored(case)), json.dumps([describe(attack)])
     return (
         work.bench.added_by(lambda: AttackCallback(attack), Victim(work.model), Arrays(stored)),
         work.bench.cli_seconds(
