@@ -24,6 +24,8 @@ from flashover.threats.vectors import TINY
 _SQUARE_STAGES = (60, 0.3), (240, 0.1), (1000, 0.3 / 9), (3700, 0.3 / 27)
 _OVERTAKING_PACE, _FLAT_ABOVE = 3, 0.9
 _POLISHING_SQUARE = 0.03
+# Above this share few other searches follow, so a random start that ends worse than earlier runs counts as unsettling.
+_FAR_ABOVE = 0.5
 
 
 def climb(search: Search, rows: Trajectories, loss: RowLoss, plan: Ascent, exact: bool = False) -> Ascents:
@@ -72,7 +74,9 @@ class Cascade:
             climb(search, search.rows(self._standing), goal_loss(search), sweep.from_input)
         if sweep.from_noise is not None:
             rows = start_at_random(search, search.rows(self._standing, stream=1))
-            climb(search, rows, goal_loss(search), sweep.from_noise)
+            rows = climb(search, rows, goal_loss(search), sweep.from_noise)
+            far = (earlier > self._of_clean_gap(_FAR_ABOVE))[rows.slot]
+            earlier[rows.slot[far]] = earlier[rows.slot].maximum(rows.cost[:, 0])[far]
             if isinstance(search.goal, Quorum):
                 weigh_conditions(search, search.rows(self._standing))
         rivals = self._leading_rivals()
