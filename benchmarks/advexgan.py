@@ -44,10 +44,11 @@ def length(batches: int, size: int) -> tuple[str, str]:
 
 
 def published(out: Path, data: str, full: bool, adversarial: bool) -> dict[str, Path]:
-    found = {}
+    found, modes = {}, {"": "joint", "-adv": "adversarial"} if adversarial else {"": "joint"}
     for network, (narrow, batches) in NETWORKS.items():
         small = () if full else (*narrow, *SHORT_RUN, *length(batches, 32))
-        for name, mode in ((network, "joint"), (f"{network}-adv", "adversarial"))[: 1 + adversarial]:
+        for suffix, mode in modes.items():
+            name = network + suffix
             recipe = "--config=cifar10/advexgan_published", f"--model.network={network}", f"--model.mode={mode}"
             found[name] = fitted(out / name, data, *recipe, *small)
     return found

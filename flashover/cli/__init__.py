@@ -57,9 +57,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             sys.path.append(os.getcwd())  # for the classes that a user names
         if argv is None and COMMANDS[command][0] == "trainer":
             standby.start(arguments)
-        module = (_import_for_good if argv is None else importlib.import_module)(
-            f"flashover.cli.{COMMANDS[command][0]}"
-        )
+        load = _import_for_good if argv is None else importlib.import_module
+        module = load(f"flashover.cli.{COMMANDS[command][0]}")
         standby.wait_to_be_called()
         module.run(command, arguments)
     except Exception as error:

@@ -238,9 +238,9 @@ class Extraction(ClassifierModule):
         return loss
 
     def _as_on_the_pool(self, logits: Tensor) -> Tensor:
-        return (
-            logits + self.logit_adjustment * self.inquiry.leaning.to(logits.device) if self.logit_adjustment else logits
-        )
+        if not self.logit_adjustment:
+            return logits
+        return logits + self.logit_adjustment * self.inquiry.leaning.to(logits.device)
 
     def _varied(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         """The views; and, under mixup, each one's weight against the one before it."""
