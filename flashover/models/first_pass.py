@@ -1,28 +1,28 @@
 """Calling a model for the first time, and watching what it does."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from flashover.errors import InputError
 from flashover.models import checks
 from flashover.models.anatomy import Anatomy, dissecting, is_plain_module
 from flashover.models.remedies import Calling
 from flashover.models.unmasking import is_clamp
-from flashover.networks.lineage import LAYERS, Watch
+from flashover.networks.lineage import LAYERS, Watch, tensors_in
 from flashover.networks.outputs import Model, Reader
 
 # Before the first layer or after the last, these cannot hide anything.
 _HARMLESS = frozenset(
     """add sub rsub mul div truediv rdiv neg mean sum view reshape flatten unflatten squeeze unsqueeze permute transpose
     contiguous clone to float double cat stack chunk split getitem get size dim len numel dropout batch_norm layer_norm
-    log_softmax interpolate pad flip roll expand expand_as repeat unfold clamp clip set_grad_enabled assert
-    avg_pool2d adaptive_avg_pool2d is_floating_point is_contiguous type_as promote_types
-    tensor as_tensor new_tensor ones_like zeros_like eq any bool""".split()  # noqa: SIM905
+    log_softmax interpolate pad flip roll expand expand_as repeat unfold clamp clip
+    avg_pool2d adaptive_avg_pool2d unbind type_as new_tensor ones_like zeros_like""".split()  # noqa: SIM905
 )
 
 
@@ -38,22 +38,31 @@ class FirstPass(NamedTuple):
 
 
 class _Edges(Watch):
-    """Notes what a model does before its first layer and after its last."""
+    """Notes what a model does before its first layer and after its last, but not what it makes of `constants` alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, constants: Iterable[Tensor]) -> None:
         super().__init__()
+        self._constant = WeakIdKeyDictionary(dict.fromkeys(constants, True))
         self.before: set[str] | None = None
         self.since: set[str] = set()
         self.arithmetic = 0.0
 
     def call(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
+        varying = [tensor for tensor in tensors_in((*args, *kwargs.values())) if not self._constant.get(tensor)]
+        for tensor in tensors_in((result,)):
+            self._constant[tensor] = not varying
         if name in LAYERS and result.is_floating_point():
             self.arithmetic = max(self.arithmetic, torch.finfo(result.dtype).eps)
             self.before, self.since = self.since if self.before is None else self.before, set()
-        else:
-            self.since.add(name.strip("_"))
+        elif varying and not _is_truth(result):
+            # A comparison may be only a check. It counts once numbers are made of it.
+            self.since.add("threshold" if any(map(_is_truth, varying)) else name.strip("_"))
         return result
+
+
+def _is_truth(value: object) -> bool:
+    return value.dtype == torch.bool if isinstance(value, Tensor) else isinstance(value, bool)
 
 
 def first_pass(model: Model, reader: Reader, probe: Tensor) -> FirstPass:
@@ -66,7 +75,8 @@ def first_pass(model: Model, reader: Reader, probe: Tensor) -> FirstPass:
                 return calling(model, inputs)
 
         with dissecting(dissected, len(probe)) as anatomy:
-            edges, inputs = _Edges(), probe.clone().requires_grad_().clone()
+            edges = _Edges((*dissected.parameters(), *dissected.buffers()))
+            inputs = probe.clone().requires_grad_().clone()
             scores = reader(watched, inputs)
         before = edges.since if edges.before is None else edges.before
         bends = edges.before is not None and not (before | edges.since) <= _HARMLESS

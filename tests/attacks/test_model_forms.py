@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from flashover.attacks import FGSM, MinimumNorm
+from flashover.attacks import FGSM, MinimumNorm, PreparedModel
 from flashover.errors import InputError
 from flashover.lightning_modules import Victim
 from tests.support import Around, exact_distances, linear_problem
@@ -132,3 +132,26 @@ def test_a_models_own_train_method_is_called_and_its_input_may_be_a_keyword():
 def test_a_model_that_wants_more_arguments_is_refused_by_name():
     with pytest.raises(InputError, match="mask"):
         FGSM(0.1)(lambda x, mask: x, torch.rand(2, 3))
+
+
+def checked(x):
+    assert ((x >= 0) & (x <= 1)).all()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("wrap", "suspected"),
+    [
+        (Victim, False),
+        (lambda model: Around(model, checked), False),
+        (lambda model: Around(model, lambda x: x / torch.tensor([4.0]).sqrt().log1p()), False),
+        (lambda model: Around(model, lambda x: (x > 0.5).float() + x), True),
+        (lambda model: Around(model, lambda x: torch.zeros(x.shape).add_(x).sqrt()), True),
+        (lambda model: Around(model, lambda x: torch.tensor(x.detach().numpy())), True),
+    ],
+)
+def test_only_what_changes_the_input_is_suspected_of_hiding_it(wrap, suspected):
+    """A suspected model gets a thorough audit, at several times the cost."""
+    model, inputs, _ = linear_problem()
+    (prepared := PreparedModel(wrap(model))).clean_logits(inputs)
+    assert prepared.subject.diagnosis.bends == suspected
