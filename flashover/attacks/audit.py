@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from torch import Tensor
+
 from flashover.attacks.base import BudgetAttack
 from flashover.attacks.minimum_norm import MinimumNorm
 from flashover.attacks.searches.ascent import goal_margin
 from flashover.attacks.searches.cascade import Cascade, climb
 from flashover.attacks.searches.near_misses import search_near_misses
 from flashover.attacks.searches.sparse import search_sparsely
-from flashover.attacks.searches.sweeps import DEEPER, QUICK, STANDARD, THOROUGH, Ascent, Sweep
+from flashover.attacks.searches.sweeps import QUICK, STANDARD, THOROUGH, Ascent, Sweep
 from flashover.attacks.searches.verdicts import SHAPES, audit_by_verdicts, search_by_verdicts
 from flashover.engine.policies import Smallest
 from flashover.engine.search import Search
@@ -18,7 +20,6 @@ from flashover.threats import L0, L1, L2, Norm
 
 # The least effort for each sweep. They only ever add to one another, which is why more effort never leaves more.
 _SWEEPS = (0, QUICK), (0.5, STANDARD), (2, THOROUGH)
-_DEEPER_ROUNDS = 4
 # MinimumNorm's examples are brought into the budget if they are at most this many times as large.
 _SHRINK_FROM, _SHRUNK = 1.1, Ascent(30, first_step=0.2, momentum=0.3)
 # A black box's scores may be flat or may lie, but its verdicts cannot.
@@ -61,12 +62,8 @@ class Audit(BudgetAttack):
         search_near_misses(search, int(self.effort - _SWEEPS[-1][0]))
 
     def _sweep(self, search: Search, sweep: Sweep) -> None:
-        cascade = Cascade(search, sweep, search.everyone)
-        unsettled = cascade.by_gradients(self._from_outside)
-        for _ in range(_DEEPER_ROUNDS):
-            if unsettled.any():
-                search.reseed()
-                unsettled = Cascade(search, DEEPER, unsettled).by_gradients(self._from_outside)
+        cascade = Cascade(search, sweep)
+        cascade.by_gradients(self._from_outside)
         if not sweep.squares or "gradient_free" in search.model.without:
             return
         before = search.solved
@@ -76,9 +73,10 @@ class Audit(BudgetAttack):
         if (search.solved & ~before).any():
             search.note("Gradient-free search broke samples that gradients could not; those are counted as broken.")
 
-    def _from_outside(self, search: Search) -> None:
+    def _from_outside(self, search: Search, which: Tensor) -> None:
         """Some examples are found only by shrinking a larger one, so the survivors meet MinimumNorm."""
-        rows = search.rows()
+        # PGD is weak in L1, so its gaps do not say which samples are hopeless.
+        rows = search.rows(which if isinstance(search.space.norm, L2) else None)
         if type(search.space.norm) not in (L2, L1) or not len(rows) or not search.policy.is_judged:
             return
         samples = search.samples[rows.slot]

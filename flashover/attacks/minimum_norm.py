@@ -44,6 +44,8 @@ class MinimumNormSchedule:
     rounds: tuple[Annealing, Annealing] = Annealing(5, 1, 0.7), Annealing(5, 0.7, 0.4)
     after_rounds: tuple[Shortlist, Shortlist] = Shortlist(2, 1.15), Shortlist(2, 1.03)
     last_round: Annealing = Annealing(18, 0.6, 0.01)
+    # A walk that follows an earlier one seldom divides the distance by more than this.
+    tightening: float = 1.3
     # The last round is in full precision, and shorter, where the gap is under this many errors of the reduced one.
     precise_below: float = 30
     # Once a pixel has moved this share of its range, the model's shape near the clean input says little of the optimum.
@@ -120,13 +122,18 @@ class MinimumNorm(MinimisingAttack):
         leading = best_of(search, rivals)
         best = self._restart(search, leading)
         # The rivals go on unless a restart has overtaken them.
-        rivals = self._last_round(search, rivals[(expected_distance(rivals) <= 1.05 * best.cost[rivals.slot])[:, 0]])
+        expected = expected_distance(rivals)
+        going_on = (expected <= 1.05 * best.cost[rivals.slot])[:, 0] & search.policy.matters(
+            expected, schedule.tightening
+        )
+        rivals = self._last_round(search, rivals[going_on])
         overtaken, unhopped = (best.cost < leading.cost)[:, 0], best_of(search, best, rivals)
         hopped = self._hop(search, unhopped, (best.cost < (1 - schedule.restart_gain) * leading.cost)[:, 0])
         better_basin = hopped.cost < unhopped.cost
         best.x = best.best = torch.where(better_basin, hopped.x, best.x)
         best.cost = torch.where(better_basin, hopped.cost, best.cost)
-        walked = walk(search, best[overtaken | better_basin[:, 0]], self._paced(schedule.after_restart))
+        loose = (overtaken | better_basin[:, 0]) & search.policy.matters(best.cost, schedule.tightening)
+        walked = walk(search, best[loose], self._paced(schedule.after_restart))
         settle(search, self._while_improving(search, best, best_of(search, best, rivals, walked)), self.effort)
         fool_the_rest(search)
         # A success at three times the linearised distance is suspect too, where that distance means something.

@@ -37,9 +37,9 @@ class Policy(ABC):
         """By default, the margin that is still lacking."""
         return (rows.needed - margin).nan_to_num(torch.inf, torch.inf)
 
-    def satisfied(self, cost: Tensor) -> Tensor:
-        """A mask of the costs that there is no need to improve on."""
-        return torch.zeros_like(cost[:, 0], dtype=torch.bool)
+    def matters(self, cost: Tensor, factor: float) -> Tensor:
+        """A mask of the costs that are worth a search which may divide them by `factor`."""
+        return torch.ones_like(cost[:, 0], dtype=torch.bool)
 
     def released(self, live: Trajectories, real: Tensor, confirm: Confirm) -> Tensor:
         """Between steps, a mask of the rows that need not go on. Those that are not `real` are padding."""
@@ -92,10 +92,10 @@ class Smallest(Policy):
         super().__init__(samples, space)
         self._question = question
 
-    def satisfied(self, cost: Tensor) -> Tensor:
+    def matters(self, cost: Tensor, factor: float) -> Tensor:
         if self._question is None:
-            return super().satisfied(cost)
-        return ((cost < 0.97 * self._question) | (cost > 2 * self._question))[:, 0]
+            return super().matters(cost, factor)
+        return ((cost > 0.97 * self._question) & (cost < factor * self._question))[:, 0]
 
     @property
     def solved(self) -> Tensor:

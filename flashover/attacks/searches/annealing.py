@@ -17,6 +17,10 @@ class Annealing(NamedTuple):
     def cosine(self, age: Tensor) -> Tensor:
         return self.last + (self.first - self.last) / 2 * (1 + torch.cos(age * (math.pi / max(1, self.steps - 1))))
 
+    def quadratic(self, age: Tensor) -> Tensor:
+        """More of the steps are small than on the cosine, which a rugged loss needs to come to rest."""
+        return self.last + (self.first - self.last) * (1 - age / max(1, self.steps - 1)) ** 2
+
     def geometric(self, age: Tensor) -> Tensor:
         return self.first * torch.exp(age * (math.log(self.last / self.first) / max(1, self.steps - 1)))
 

@@ -10,30 +10,36 @@ from flashover import randomness
 from flashover.engine.policies import RowLoss
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
-from flashover.threats import Space
-from flashover.threats.vectors import direction
+from flashover.threats import Linf, Space
+from flashover.threats.vectors import direction, dot
 
 
 class Ascents(Trajectories):
     highest_loss: Tensor
     momentum: Tensor
+    loss: Tensor
+    promised: Tensor
+    """With `forecasts`: the loss before the last step, and what its gradient says that the step gained."""
 
 
 class Noise(NamedTuple):
     """Takes each gradient at a random point `size` budgets away or less, which smooths the loss. It dies down.
 
-    Held `inside` the budget, it suits a model that thresholds its input just beyond that.
+    Held `inside` the budget, it suits a model that thresholds its input just beyond that. Where a budget can be spent
+    on a few values, the threshold may lie anywhere, and `size` is a share `of_range` for each value.
     """
 
     size: float
-    inside: bool
+    inside: bool = False
+    of_range: bool = False
 
     def added(
         self, space: Space, rows: Trajectories, steps: int, shares: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The noisy points, and a column that marks those outside the budget. `shares` scales each value's noise."""
-        size = (1 - rows.age / (0.75 * steps)).clamp_min(0) * (self.size * (space.eps or 0))
-        noise = space.norm.random_point(randomness.derive(rows.key, rows.age), rows.x.shape[1])
+        norm, unit = (Linf(), space.domain.width) if self.of_range else (space.norm, space.eps or 0)
+        size = (1 - rows.age / (0.75 * steps)).clamp_min(0) * self.size
+        noise = norm.random_point(randomness.derive(rows.key, rows.age), rows.x.shape[1]).mul_(unit)
         x = rows.x + size * (noise if shares is None else noise * shares)
         return (space.project(x, rows.clean), None) if self.inside else (space.clip(x), size > 0)
 
@@ -69,6 +75,7 @@ def ascend(
     momentum: float = 0.0,
     noise: Noise | None = None,
     exact: bool = False,
+    forecasts: bool = False,
 ) -> Ascents:
     """Takes steepest steps of `step_size(age)`."""
     space = search.space
@@ -78,15 +85,18 @@ def ascend(
         value, gradient = search.gradient(r, x, lambda scores: loss(scores, r), outside)
         r.highest_loss = torch.maximum(r.highest_loss, value)
         if momentum:
-            r.momentum = gradient = direction(gradient).lerp(r.momentum, momentum)
-        heading, size = space.heading(gradient, r.x), step_size(r.age)
+            r.momentum = direction(gradient).lerp(r.momentum, momentum)
+        heading, size = space.heading(r.momentum if momentum else gradient, r.x), step_size(r.age)
         moved = (
             r.x.addcmul(heading, size.to(heading.dtype)) if isinstance(size, Tensor) else r.x.add(heading, alpha=size)
         )
         r.x = space.project(moved, r.clean)
+        if forecasts:
+            r.loss, r.promised = value, dot(gradient, r.x - x)
 
     rows = Ascents.of(start)
-    rows.highest_loss = rows.full(-torch.inf)
+    rows.loss = rows.highest_loss = rows.full(-torch.inf)
+    rows.promised = rows.full(0)
     if momentum:
         rows.momentum = torch.zeros_like(rows.clean)
     return search.replay(step, rows, steps, exact=exact)

@@ -45,6 +45,8 @@ class HopSchedule:
     weeding: Annealing = Annealing(6, 0.8, 0.2)
     # A hop that gains less than this share of the distance has only polished.
     gain: float = 0.01
+    # All of them together seldom divide it by more than this.
+    most_gain: float = 2
 
 
 _SCHEDULE = HopSchedule()
@@ -58,7 +60,7 @@ class _Probes(Trajectories):
 def hop_basins(search: Search, best: Trajectories, patience: Tensor, renewed: int, most: int) -> Trajectories:
     """Each sample of `best` hops until it has failed `patience` times in a row, or `renewed` times after a gain."""
     for number in range(most):
-        hopping = (patience > 0) & best.cost[:, 0].isfinite() & ~search.policy.satisfied(best.cost)
+        hopping = (patience > 0) & best.cost[:, 0].isfinite() & search.policy.matters(best.cost, _SCHEDULE.most_gain)
         if not hopping.any():
             break
         before = best.cost

@@ -42,7 +42,7 @@ class NearMissSchedule:
     # The noise on the values that are not shaken, as a share of that on the others.
     calm: float = 0.15
     # Most rounds keep the noise inside the budget. Every third lets it out, which suits a smooth model.
-    noises: tuple[Noise, ...] = Noise(2.2, inside=True), Noise(1.5, inside=False), Noise(1.7, inside=True)
+    noises: tuple[Noise, ...] = Noise(2.2, inside=True), Noise(1.5), Noise(1.7, inside=True)
     sizes: Annealing = Annealing(300, 1.5, 0.004)
     betas: tuple[float, float] = 0.5, 0.9
 

@@ -21,11 +21,41 @@ class Ascent(NamedTuple):
 
 
 class Heat(NamedTuple):
-    """Targeted PGD toward each class that is still in the race. The `kept` nearest go on, if under the share."""
+    """Targeted PGD toward each class that is still in the race. The `kept` nearest go on, if under the share.
+
+    The last step is never tried, so each class is credited with `trust` times the gain that its gradient forecasts.
+    """
 
     ascent: Ascent
     kept: int
     below: float = math.inf
+    trust: float = 0
+
+
+class Smoothing(NamedTuple):
+    """PGD with noise from a sample's best point, for the shares `below` this."""
+
+    below: float
+    ascent: Ascent
+
+
+class Reach(NamedTuple):
+    """The gaps that a further search might close: under a share, or within a multiple of either sign of ruggedness.
+
+    On a smooth loss, PGD ends where the slope within the budget is nearly zero, and separate runs end at the same gap.
+    The slope is the gain that the last gradient forecasts for a step of one budget.
+    """
+
+    share: float = 0
+    slopes: float = 0
+    disagreements: float = 0
+
+
+class Restart(NamedTuple):
+    """From random points: PGD on the cross-entropy, or a race of the classes."""
+
+    reach: Reach
+    plan: Ascent | tuple[Heat, ...]
 
 
 @dataclass(frozen=True)
@@ -39,23 +69,20 @@ class Sweep:
     rivals: int = 0
     rivals_from_noise: bool = True
     heats: tuple[Heat, ...] = ()
-    # On a smooth model these runs end about where earlier ones did. A gap within this many times what they gained has
-    # not settled, and its share says nothing of how hopeless the sample is.
-    unsettled_gains: float = 0
-    # In L2 and L1, MinimumNorm's examples are brought into the budget.
-    minimises: bool = False
-    # Those end at local maxima. Noise gets past them from the best point. Each kind is for shares below its own.
-    smoothings: tuple[tuple[float, Ascent], ...] = ()
+    # In L2 and L1, a model that thresholds its input is fooled by a few large changes, which only loud noise reveals.
+    past_thresholds: tuple[Smoothing, ...] = ()
+    threshold_gains: float = 2
+    # There, MinimumNorm's examples are brought into the budget: for small shares, and in place of restarts for the gaps
+    # within this many times what that noise gained.
+    minimises_below: float = 0
+    minimising_gains: float = 0
+    # Any other sample is at a smooth maximum far from the boundary, where neither smoothing nor Square can help.
+    unsure: Reach = Reach(math.inf)
+    # Noise gets past local maxima. Each kind is repeated while this many more gains like its last would close the gap.
+    smoothings: tuple[Smoothing, ...] = ()
     smoothing_rounds: int = 6
-    # A search is repeated while this many more gains like its last would close the gap.
     further_gains: float = 12
-    # Restarts are for small shares, and for gaps within this many times what smoothing gained.
-    restarts: tuple[Ascent, ...] = ()
-    restart_below: float = 0
-    restart_gains: float = 3
-    # They go on while the gap is within a few times their disagreement, or a share; both fall with each restart.
-    disagreements: float = 16
-    restart_floor: float = 0.2
+    restarts: tuple[Restart, ...] = ()
     # Near misses get small steps in full precision.
     polish_below: float = 0
     polish: Ascent = Ascent(60, first_step=0.3, momentum=0.3)
@@ -69,37 +96,58 @@ class Sweep:
     square_polish: tuple[int, ...] = ()
 
 
-# For models that threshold their input, for smooth ones, and for rugged ones.
+# For thresholds anywhere in the range, for thresholds just beyond the budget, for smooth models, and for rugged ones.
+_ACROSS_RANGE = Ascent(30, 1.5, 0.6, Noise(0.55, of_range=True))
 _LOUD = Ascent(40, 0.5, 0.5, Noise(1.7, inside=True))
-_OUTSIDE = Ascent(50, 0.5, 0.6, Noise(1.3, inside=False))
-_FAINT = Ascent(50, 0.25, 0.6, Noise(0.08, inside=False))
-# They vary, so that no one setting's flaw is shared.
-_RESTARTS = tuple(Ascent(50 if n < 6 else 100, 1, (0, 0.3, 0.3, 0.6)[n // 2 % 4]) for n in range(10))
+_OUTSIDE = Ascent(50, 0.5, 0.6, Noise(1.3))
+_FAINT = Ascent(50, 0.25, 0.6, Noise(0.08))
+# A loss with cliffs needs long runs, with little momentum, that end in very small steps.
+_LONG = Ascent(60, 1.5, 0.15, Noise(0.4), last_share=0.005)
+
+
+def _long_race(final: Ascent) -> tuple[Heat, ...]:
+    return (
+        Heat(Ascent(3, 2, last_share=0.5), 4, trust=0.5),
+        Heat(Ascent(5, 1.5, last_share=0.3), 2, trust=0.5),
+        Heat(final, 1),
+    )
+
 
 QUICK = Sweep(
-    from_input=Ascent(4, last_share=0.3),
+    from_input=Ascent(2, 2, last_share=0.5),
     rivals=4,
     rivals_from_noise=False,
     heats=(
-        Heat(Ascent(3, last_share=0.5), 2, 0.6),
-        Heat(Ascent(5, 0.7, 0.3, last_share=0.3), 1, 0.3),
-        Heat(_LOUD._replace(steps=15, first_step=1), 1),
+        Heat(Ascent(1, 2), 3, trust=1),
+        Heat(Ascent(2, 1.5, last_share=0.7), 2, below=0.8, trust=0.5),
+        Heat(Ascent(3, 1.5, 0.3, last_share=0.5), 1, below=0.4, trust=0.5),
+        Heat(Ascent(15, 1.2, 0.25), 1),
     ),
-    smoothings=((0.06, _OUTSIDE._replace(steps=15)),),
+    past_thresholds=(Smoothing(0.3, _ACROSS_RANGE._replace(steps=10)),),
+    smoothings=(Smoothing(0.2, _LOUD._replace(steps=15, first_step=1)), Smoothing(0.05, _OUTSIDE._replace(steps=15))),
     smoothing_rounds=1,
 )
 STANDARD = Sweep(
     from_noise=Ascent(10, first_step=2),
     rivals=9,
-    heats=(Heat(Ascent(4, last_share=0.3), 3, 0.6), Heat(Ascent(15), 2)),
-    unsettled_gains=8,
-    minimises=True,
-    smoothings=((0.3, _LOUD), (0.07, _OUTSIDE), (0.03, _FAINT)),
+    heats=(
+        Heat(Ascent(2, 2, last_share=0.7), 4, trust=0.5),
+        Heat(Ascent(3, 1.5, 0.3, last_share=0.5), 2, below=0.6, trust=0.5),
+        Heat(Ascent(10, 1, 0.3), 2),
+    ),
+    past_thresholds=(Smoothing(math.inf, _ACROSS_RANGE),),
+    minimises_below=0.1,
+    minimising_gains=3,
+    unsure=Reach(0.08, slopes=5, disagreements=8),
+    smoothings=(Smoothing(0.3, _LOUD), Smoothing(0.07, _OUTSIDE), Smoothing(0.03, _FAINT)),
     further_gains=6,
-    restarts=_RESTARTS[:4],
-    restart_below=0.06,
-    disagreements=6,
-    restart_floor=0.02,
+    restarts=(
+        Restart(Reach(0.08, slopes=3, disagreements=8), _LONG._replace(steps=40)),
+        Restart(Reach(slopes=0.15, disagreements=4), _long_race(_LONG)),
+        Restart(Reach(slopes=0.2, disagreements=3), _LONG),
+        Restart(Reach(slopes=0.1, disagreements=2), _long_race(_LONG)),
+        Restart(Reach(slopes=0.07, disagreements=1), _long_race(_LONG)),
+    ),
     polish_below=0.01,
     polish=Ascent(30, first_step=0.2, momentum=0.3),
     squares=True,
@@ -108,26 +156,23 @@ STANDARD = Sweep(
     square_polish_below=0.03,
     square_polish=(100, 200),
 )
-# For the samples that the standard sweep leaves unsettled, and again for as long as they stay so.
-DEEPER = Sweep(
-    from_noise=Ascent(20, first_step=2),
-    rivals=9,
-    heats=(Heat(Ascent(8), 3), Heat(Ascent(15), 2)),
-    unsettled_gains=8,
-    smoothings=((0.3, _FAINT),),
-    further_gains=6,
-    restarts=_RESTARTS[:4],
-    restart_below=0.25,
-)
 THOROUGH = Sweep(
     from_input=Ascent(10),
     from_noise=Ascent(20, first_step=2),
     rivals=9,
     heats=(Heat(Ascent(8), 3), Heat(Ascent(15), 2)),
-    minimises=True,
-    smoothings=((0.5, _LOUD), (0.1, _OUTSIDE), (0.3, _FAINT)),
-    restarts=_RESTARTS,
-    restart_below=0.5,
+    past_thresholds=STANDARD.past_thresholds,
+    minimises_below=math.inf,
+    smoothings=(Smoothing(0.5, _LOUD), Smoothing(0.1, _OUTSIDE), Smoothing(0.3, _FAINT)),
+    # They vary, so that no one setting's flaw is shared.
+    restarts=(
+        Restart(Reach(0.5, slopes=3, disagreements=8), Ascent(50)),
+        Restart(Reach(0.3, slopes=0.5, disagreements=8), _long_race(_LONG)),
+        Restart(Reach(0.2, slopes=0.5, disagreements=6), _LONG._replace(steps=100)),
+        Restart(Reach(0.1, slopes=0.2, disagreements=4), _long_race(Ascent(50, momentum=0.3))),
+        Restart(Reach(0.03, slopes=0.2, disagreements=3), Ascent(100, momentum=0.6)),
+        Restart(Reach(0.01, slopes=0.1, disagreements=2), _long_race(_LONG._replace(steps=100))),
+    ),
     polish_below=0.05,
     squares=True,
     square_polish_below=0.3,
