@@ -24,7 +24,7 @@ class Diagnosis:
 
     Attributes:
         clamps: It clamps its input, which loses the gradient at the bounds.
-        bends: It does something to its input or its logits that might hide it.
+        bends: It does something to its input or its logits that might hide it, or is discontinuous inside.
         arithmetic: The relative rounding of its coarsest layer.
     """
 

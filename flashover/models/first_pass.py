@@ -13,7 +13,7 @@ from flashover.errors import InputError
 from flashover.models import checks
 from flashover.models.anatomy import Anatomy, dissecting, is_plain_module
 from flashover.models.remedies import Calling
-from flashover.models.unmasking import is_clamp
+from flashover.models.unmasking import is_clamp, is_staircase
 from flashover.networks.lineage import LAYERS, Watch, tensors_in
 from flashover.networks.outputs import Model, Reader
 
@@ -24,6 +24,8 @@ _HARMLESS = frozenset(
     log_softmax interpolate pad flip roll expand expand_as repeat unfold clamp clip
     avg_pool2d adaptive_avg_pool2d unbind type_as new_tensor ones_like zeros_like""".split()  # noqa: SIM905
 )
+# These take only the shape, type or device of their argument.
+_BLANKS = frozenset({"new_zeros", "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like", "full_like"})
 
 
 class FirstPass(NamedTuple):
@@ -38,26 +40,31 @@ class FirstPass(NamedTuple):
 
 
 class _Edges(Watch):
-    """Notes what a model does before its first layer and after its last, but not what it makes of `constants` alone."""
+    """Notes what a model does before its first layer and after its last, and whether it has jumps anywhere.
+
+    What it makes of `constants` alone does not count.
+    """
 
     def __init__(self, constants: Iterable[Tensor]) -> None:
         super().__init__()
         self._constant = WeakIdKeyDictionary(dict.fromkeys(constants, True))
         self.before: set[str] | None = None
         self.since: set[str] = set()
-        self.arithmetic = 0.0
+        self.arithmetic, self.jumps = 0.0, False
 
     def call(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
+        kind = name.strip("_")
         varying = [tensor for tensor in tensors_in((*args, *kwargs.values())) if not self._constant.get(tensor)]
         for tensor in tensors_in((result,)):
-            self._constant[tensor] = not varying
+            self._constant[tensor] = not varying or kind in _BLANKS
         if name in LAYERS and result.is_floating_point():
             self.arithmetic = max(self.arithmetic, torch.finfo(result.dtype).eps)
             self.before, self.since = self.since if self.before is None else self.before, set()
         elif varying and not _is_truth(result):
+            self.since.add(kind)
             # A comparison may be only a check. It counts once numbers are made of it.
-            self.since.add("threshold" if any(map(_is_truth, varying)) else name.strip("_"))
+            self.jumps |= is_staircase(kind) or kind == "topk" or any(map(_is_truth, varying))
         return result
 
 
@@ -79,7 +86,7 @@ def first_pass(model: Model, reader: Reader, probe: Tensor) -> FirstPass:
             inputs = probe.clone().requires_grad_().clone()
             scores = reader(watched, inputs)
         before = edges.since if edges.before is None else edges.before
-        bends = edges.before is not None and not (before | edges.since) <= _HARMLESS
+        bends = edges.before is not None and (edges.jumps or not (before | edges.since) <= _HARMLESS)
         return FirstPass(anatomy, calling, any(map(is_clamp, before)), bends, edges.arithmetic, scores.detach())
 
     *earlier, last = _callings(model, probe)

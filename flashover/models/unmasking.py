@@ -36,9 +36,24 @@ def is_clamp(name: str) -> bool:
     return name.rstrip("_") in _CLAMPS
 
 
+def is_staircase(name: str) -> bool:
+    return name in _STAIRCASES
+
+
 def _is_own_variable(value: object) -> bool:
     """A leaf that asks for a gradient belongs to a search of the model's own."""
     return isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+
+
+def _soft_step(lead: Tensor) -> Tensor:
+    """Its gradient is largest for the values that are nearest to switching."""
+    return torch.sigmoid(3 * lead / lead.detach().std(correction=0).clamp_min(1e-20))
+
+
+def _masks_as_numbers(factors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A mask that gates values, as in k-winners-take-all, can carry a gradient only as numbers."""
+    dtype = next((factor.dtype for factor in tensors_in(factors) if factor.is_floating_point()), torch.bool)
+    return tuple(f.to(dtype) if isinstance(f, Tensor) and f.dtype == torch.bool else f for f in factors)
 
 
 class Unmasking(ThroughBounds):
@@ -69,6 +84,8 @@ class Unmasking(ThroughBounds):
             return func(*args, **kwargs)
         if kind in _LEAVING:
             return func(args[0].detach() if self._is_live(args[0]) else args[0], *args[1:], **kwargs)
+        if kind in ("mul", "rmul") and not in_place:
+            args = _masks_as_numbers(args)
         suspended = not torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             mended = tuple(given if in_place and not n else self.mend(given) for n, given in enumerate(args))
@@ -116,11 +133,11 @@ class Unmasking(ThroughBounds):
         if kind in _STAIRCASES or divides or (self._smooth and kind in _RIPPLES):
             self.mended.add("a ripple" if kind in _RIPPLES else "rounding")
             slope = 0 if kind in _RIPPLES else 1 / args[1] if divides else 1
-            passed = straight_through(func(first.detach().clone(), *args[1:], **kwargs), first * slope)
+            smooth = 2 * _soft_step(first) if kind in ("sign", "sgn") else first * slope
+            passed = straight_through(func(first.detach().clone(), *args[1:], **kwargs), smooth)
             return first.copy_(passed) if name == f"{kind}_" else passed
         if kind in _COMPARISONS and len(args) == 2 and self._has_samples(first):
-            lead = _COMPARISONS[kind] * (first - args[1])
-            self._recent.append(torch.sigmoid(3 * lead / lead.detach().std().clamp_min(1e-20)))
+            self._recent.append(_soft_step(_COMPARISONS[kind] * (first - args[1])))
         enters_layer = self._smooth and kind in LAYERS and self._has_samples(first)
         if enters_layer and (direct := bridged(first, [self._inputs])) is not None:
             self.mended.add("its preprocessing")

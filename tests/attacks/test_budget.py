@@ -113,6 +113,22 @@ def test_more_effort_keeps_every_example_that_less_has_found(norm, eps, model, d
         assert (more.queries[~more.success] > less.queries[~more.success]).all()
 
 
+def test_audit_spends_its_restarts_on_a_loss_with_plateaus_and_not_on_a_smooth_one():
+    def calls(steepness):
+        weights = torch.randn(256, 64, generator=torch.Generator().manual_seed(0)).sign()
+
+        def model(x):
+            units = torch.tanh(steepness * (x - 0.5) @ weights) / min(1, 2 * steepness)
+            return units @ torch.tensor([[0, 1 / 64]]).expand(64, 2) + torch.tensor([2, 0])
+
+        inputs = 0.4 + 0.2 * torch.rand(8, 256, generator=torch.Generator().manual_seed(1))
+        result = Audit(0.05)(model, inputs, torch.zeros(8, dtype=torch.long))
+        assert not result.success.any()
+        return result.queries.float().median()
+
+    assert calls(0.001) < 50 < 200 < calls(5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 def test_the_search_for_near_misses_keeps_to_the_budget_and_the_mask(norm):

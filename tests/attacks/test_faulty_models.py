@@ -288,6 +288,35 @@ def test_a_model_that_thresholds_its_input_needs_a_few_large_changes():
     assert Audit(1.1 * exact, "l2")(model, inputs).success.all()
 
 
+def winners(x):
+    return x - x.topk(16).values[:, -1:]
+
+
+def random_network(activation):
+    torch.manual_seed(0)
+    first, last = nn.Linear(256, 128), nn.Linear(128, 10)
+    nn.init.normal_(first.weight, std=0.2)
+    inputs = torch.rand(200, 256)
+    model = Around(Around(last, activation), lambda x: first(x - 0.5))
+    return model, inputs, model(inputs).argmax(1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "relaxed"),
+    [
+        (lambda x: x * (winners(x) >= 0), lambda x: x * torch.sigmoid(4 * winners(x))),
+        (lambda x: x * (winners(x) >= 0).to(x), lambda x: x * torch.sigmoid(4 * winners(x))),
+        (lambda x: x.sign() + 0.1 * x, lambda x: torch.tanh(3 * x) + 0.1 * x),
+    ],
+)
+def test_jumps_inside_a_network_are_no_defence(activation, relaxed):
+    """As in k-winners-take-all (Xiao et al. 2020). The gradient is exact between the jumps, and blind to them."""
+    model, inputs, labels = random_network(activation)
+    told = random_network(lambda x: activation(x).detach() + relaxed(x) - relaxed(x).detach())[0]
+    informed, plain = (PGD(0.004, without=["surrogates"])(each, inputs, labels).success.sum() for each in (told, model))
+    assert plain + 10 < informed <= Audit(0.004)(model, inputs, labels).success.sum()
+
+
 def test_a_model_that_mixes_its_batch_runs_each_sample_alone(problem):
     model, inputs, labels, _, eps = problem
     mixing = Around(model, before=lambda x: x - 0.5 * x.mean(0) + 0.5 * x.mean())

@@ -35,6 +35,16 @@ def test_audit_goes_on_where_short_runs_are_still_gaining(zoo, data_root):
     assert Audit(0.34)(zoo_model(zoo, "mnist_trades"), *first("mnist", 100, data_root)).robust_accuracy.count <= 29
 
 
+@pytest.mark.parametrize(
+    ("name", "eps", "norm", "mm3"),
+    [("mnist_cnn_a_adv", 1.5, "l2", 137), ("mnist_fast_pgd", 1.5, "l2", 181), ("mnist_fast_pgd", 0.32, "linf", 65)],
+)
+def test_a_quick_audit_leaves_no_more_standing_than_mm3(name, eps, norm, mm3, zoo, data_root):
+    result = Audit(eps, norm, effort=0.1)(zoo_model(zoo, name), *first(name, 200, data_root))
+    assert result.robust_accuracy.count <= mm3
+    assert result.queries.float().mean() < 30
+
+
 def test_in_l2_on_a_thresholding_model_both_attacks_beat_autoattack(zoo, data_root):
     """AutoAttack leaves 63 of these, nearly all of its work being FAB's."""
     model, images = zoo_model(zoo, "mnist_fast_pgd"), first("mnist", 200, data_root, last=True)

@@ -18,8 +18,9 @@ class Ascents(Trajectories):
     highest_loss: Tensor
     momentum: Tensor
     loss: Tensor
+    explained: Tensor
     promised: Tensor
-    """With `forecasts`: the loss before the last step, and what its gradient says that the step gained."""
+    """With `forecasts`: the last loss; and by its gradient, the gain up to there and that of the last step."""
 
 
 class Noise(NamedTuple):
@@ -92,11 +93,11 @@ def ascend(
         )
         r.x = space.project(moved, r.clean)
         if forecasts:
-            r.loss, r.promised = value, dot(gradient, r.x - x)
+            r.loss, r.explained, r.promised = value, dot(gradient, x - r.clean), dot(gradient, r.x - x)
 
     rows = Ascents.of(start)
     rows.loss = rows.highest_loss = rows.full(-torch.inf)
-    rows.promised = rows.full(0)
+    rows.explained = rows.promised = rows.full(0)
     if momentum:
         rows.momentum = torch.zeros_like(rows.clean)
     return search.replay(step, rows, steps, exact=exact)

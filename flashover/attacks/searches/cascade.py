@@ -26,6 +26,11 @@ _OVERTAKING_PACE, _FLAT_ABOVE = 3, 0.9
 _POLISHING_SQUARE = 0.03
 # A budget that moves no value by this share of its range is too small to pass a threshold.
 _LARGE_CHANGE = 0.15
+# Where the last gradient explains less than this share of a run's gain, the rest came by jumps between plateaus, as
+# with saturated units. That counts as a slope so many times as large.
+_LEAST_EXPLAINED, _SLOPE_OF_JUMPS = 0.25, 20
+# With so few values a smooth maximum may well not be the highest, and random search can find the others.
+_FEW_VALUES = 100
 
 
 def climb(
@@ -71,6 +76,10 @@ class Cascade:
         rugged = torch.maximum(reach.slopes * self._slope, reach.disagreements * self._disagreement)
         return self._below(reach.share) | ((self._gap < rugged) & ~self.search.solved)
 
+    @property
+    def _unsure(self) -> Tensor:
+        return ~self.search.solved if self.search.shape.numel() <= _FEW_VALUES else self._within(self.sweep.unsure)
+
     def _at_best(self, which: Tensor, stream: int = 0) -> Trajectories:
         rows = self.search.rows(which, stream)
         rows.x = self.search.best[rows.slot]
@@ -88,7 +97,7 @@ class Cascade:
         thresholded = self._pass_thresholds()
         if sweep.minimises_below:
             from_outside(search, (thresholded | self._below(sweep.minimises_below)) & ~search.solved)
-        self._smooth(sweep.smoothings, self._within(sweep.unsure), sweep.further_gains, stream=100)
+        self._smooth(sweep.smoothings, self._unsure, sweep.further_gains, stream=100)
         for reach, plan in sweep.restarts:
             self._restart(plan, self._within(reach) & ~thresholded)
         climb(search, self._at_best(self._below(sweep.polish_below)), goal_margin(search), sweep.polish, exact=True)
@@ -96,7 +105,11 @@ class Cascade:
     def _from_noise(self, plan: Ascent) -> None:
         search = self.search
         rows = climb(search, start_at_random(search, search.rows(stream=1)), goal_loss(search), plan, forecasts=True)
-        self._slope[rows.slot] = rows.promised[:, 0] / (plan.first_step * plan.last_share)
+        by_jumps = (
+            rows.loss - goal_loss(search)(rows.clean_logits, rows) - rows.explained.clamp_min(0) / _LEAST_EXPLAINED
+        )
+        slope = rows.promised / (plan.first_step * plan.last_share)
+        self._slope[rows.slot] = torch.maximum(slope, _SLOPE_OF_JUMPS * by_jumps)[:, 0]
         if isinstance(search.goal, Quorum):
             weigh_conditions(search, search.rows())
 
@@ -148,7 +161,7 @@ class Cascade:
         search, sweep = self.search, self.sweep
         by_gradients, close, before = self._gap, self._below(sweep.lagging_below), search.clean_gap
         unmoved = ~(self._below(_FLAT_ABOVE) | search.solved)
-        rows, pattern = search.rows(self._within(sweep.unsure) | unmoved, stream=3), None
+        rows, pattern = search.rows(self._unsure | unmoved, stream=3), None
         for stage, (steps, first_share) in enumerate(_SQUARE_STAGES):
             ended = square_search(search, rows, steps, first_share, shaped_like=pattern)
             gap, gain = ended.cost[:, 0], before[ended.slot] - ended.cost[:, 0]

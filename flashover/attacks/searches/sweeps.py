@@ -103,6 +103,8 @@ _OUTSIDE = Ascent(50, 0.5, 0.6, Noise(1.3))
 _FAINT = Ascent(50, 0.25, 0.6, Noise(0.08))
 # A loss with cliffs needs long runs, with little momentum, that end in very small steps.
 _LONG = Ascent(60, 1.5, 0.15, Noise(0.4), last_share=0.005)
+# Saturated units have a gradient only near their threshold, which takes far louder noise to reach than a pixel's.
+_OVER_PLATEAUS = Ascent(40, 1.5, 0.6, Noise(4))
 
 
 def _long_race(final: Ascent) -> tuple[Heat, ...]:
@@ -147,6 +149,7 @@ STANDARD = Sweep(
         Restart(Reach(slopes=0.2, disagreements=3), _LONG),
         Restart(Reach(slopes=0.1, disagreements=2), _long_race(_LONG)),
         Restart(Reach(slopes=0.07, disagreements=1), _long_race(_LONG)),
+        Restart(Reach(slopes=0.1), _long_race(_OVER_PLATEAUS)),
     ),
     polish_below=0.01,
     polish=Ascent(30, first_step=0.2, momentum=0.3),
@@ -172,6 +175,7 @@ THOROUGH = Sweep(
         Restart(Reach(0.1, slopes=0.2, disagreements=4), _long_race(Ascent(50, momentum=0.3))),
         Restart(Reach(0.03, slopes=0.2, disagreements=3), Ascent(100, momentum=0.6)),
         Restart(Reach(0.01, slopes=0.1, disagreements=2), _long_race(_LONG._replace(steps=100))),
+        Restart(Reach(slopes=0.2), _long_race(_OVER_PLATEAUS)),
     ),
     polish_below=0.05,
     squares=True,
