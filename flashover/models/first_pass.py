@@ -22,10 +22,11 @@ _HARMLESS = frozenset(
     """add sub rsub mul div truediv rdiv neg mean sum view reshape flatten unflatten squeeze unsqueeze permute transpose
     contiguous clone to float double cat stack chunk split getitem get size dim len numel dropout batch_norm layer_norm
     log_softmax interpolate pad flip roll expand expand_as repeat unfold clamp clip
-    avg_pool2d adaptive_avg_pool2d unbind type_as new_tensor ones_like zeros_like""".split()  # noqa: SIM905
+    avg_pool2d adaptive_avg_pool2d unbind type_as""".split()  # noqa: SIM905
 )
 # These take only the shape, type or device of their argument.
 _BLANKS = frozenset({"new_zeros", "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like", "full_like"})
+_GATES = frozenset({"threshold", "hardshrink", "heaviside"})
 
 
 class FirstPass(NamedTuple):
@@ -47,24 +48,30 @@ class _Edges(Watch):
 
     def __init__(self, constants: Iterable[Tensor]) -> None:
         super().__init__()
-        self._constant = WeakIdKeyDictionary(dict.fromkeys(constants, True))
         self.before: set[str] | None = None
         self.since: set[str] = set()
         self.arithmetic, self.jumps = 0.0, False
+        self._constant = WeakIdKeyDictionary(dict.fromkeys(constants, True))
+        self._choices = WeakIdKeyDictionary()
+        """The masks and indices that depend on the input's values."""
 
     def call(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        kind = name.strip("_")
-        varying = [tensor for tensor in tensors_in((*args, *kwargs.values())) if not self._constant.get(tensor)]
-        for tensor in tensors_in((result,)):
-            self._constant[tensor] = not varying or kind in _BLANKS
+        result, kind = func(*args, **kwargs), name.strip("_")
+        given = () if kind in _BLANKS else tensors_in((*args, *kwargs.values()))
+        varying = [tensor for tensor in given if not self._constant.get(tensor)]
+        chosen = any(tensor in self._choices for tensor in varying)
+        for made in tensors_in((args[0] if kind == "setitem" else result,)):
+            self._constant[made] = not varying
+            if made.is_floating_point():
+                # A comparison may be only a check. It counts once numbers are made of it.
+                self.jumps |= chosen or (bool(varying) and (is_staircase(kind) or kind in _GATES))
+            elif chosen or any(tensor.is_floating_point() for tensor in varying):
+                self._choices[made] = True
         if name in LAYERS and result.is_floating_point():
             self.arithmetic = max(self.arithmetic, torch.finfo(result.dtype).eps)
             self.before, self.since = self.since if self.before is None else self.before, set()
         elif varying and not _is_truth(result):
             self.since.add(kind)
-            # A comparison may be only a check. It counts once numbers are made of it.
-            self.jumps |= is_staircase(kind) or kind == "topk" or any(map(_is_truth, varying))
         return result
 
 

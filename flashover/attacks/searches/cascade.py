@@ -26,9 +26,8 @@ _OVERTAKING_PACE, _FLAT_ABOVE = 3, 0.9
 _POLISHING_SQUARE = 0.03
 # A budget that moves no value by this share of its range is too small to pass a threshold.
 _LARGE_CHANGE = 0.15
-# Where the last gradient explains less than this share of a run's gain, the rest came by jumps between plateaus, as
-# with saturated units. That counts as a slope so many times as large.
-_LEAST_EXPLAINED, _SLOPE_OF_JUMPS = 0.25, 20
+# Where the last gradient explains less than this share of a run's gain, the rest came by jumps.
+_LEAST_EXPLAINED = 0.25
 # With so few values a smooth maximum may well not be the highest, and random search can find the others.
 _FEW_VALUES = 100
 
@@ -57,7 +56,7 @@ class Cascade:
     def __init__(self, search: Search, sweep: Sweep) -> None:
         self.search, self.sweep = search, sweep
         # How rugged each sample's loss is, as `Reach` describes.
-        self._slope, self._disagreement = torch.zeros_like(self._gap), torch.zeros_like(self._gap)
+        self._slope, self._disagreement, self._jumps = (torch.zeros_like(self._gap) for _ in range(3))
 
     @property
     def _gap(self) -> Tensor:
@@ -73,8 +72,8 @@ class Cascade:
         return (self._gap < self._of_clean_gap(share) + search.margin_error) & ~search.solved
 
     def _within(self, reach: Reach) -> Tensor:
-        rugged = torch.maximum(reach.slopes * self._slope, reach.disagreements * self._disagreement)
-        return self._below(reach.share) | ((self._gap < rugged) & ~self.search.solved)
+        signs = reach.slopes * self._slope, reach.disagreements * self._disagreement, reach.jumps * self._jumps
+        return self._below(reach.share) | ((self._gap < torch.stack(signs)).any(0) & ~self.search.solved)
 
     @property
     def _unsure(self) -> Tensor:
@@ -105,11 +104,9 @@ class Cascade:
     def _from_noise(self, plan: Ascent) -> None:
         search = self.search
         rows = climb(search, start_at_random(search, search.rows(stream=1)), goal_loss(search), plan, forecasts=True)
-        by_jumps = (
-            rows.loss - goal_loss(search)(rows.clean_logits, rows) - rows.explained.clamp_min(0) / _LEAST_EXPLAINED
-        )
-        slope = rows.promised / (plan.first_step * plan.last_share)
-        self._slope[rows.slot] = torch.maximum(slope, _SLOPE_OF_JUMPS * by_jumps)[:, 0]
+        gain = rows.loss - goal_loss(search)(rows.clean_logits, rows)
+        self._jumps[rows.slot] = (gain - rows.explained.clamp_min(0) / _LEAST_EXPLAINED)[:, 0]
+        self._slope[rows.slot] = rows.promised[:, 0] / (plan.first_step * plan.last_share)
         if isinstance(search.goal, Quorum):
             weigh_conditions(search, search.rows())
 

@@ -40,15 +40,17 @@ class Smoothing(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """The gaps that a further search might close: under a share, or within a multiple of either sign of ruggedness.
+    """The gaps that a further search might close: under a share, or within a multiple of a sign of ruggedness.
 
-    On a smooth loss, PGD ends where the slope within the budget is nearly zero, and separate runs end at the same gap.
-    The slope is the gain that the last gradient forecasts for a step of one budget.
+    On a smooth loss, all three are nearly zero. The slope is the gain that PGD's last gradient forecasts for a further
+    step of one budget. The disagreement is between the gaps at which separate runs end. The jumps are the gain that
+    came from crossing plateaus, as with saturated units, and that the last gradient does not explain.
     """
 
     share: float = 0
     slopes: float = 0
     disagreements: float = 0
+    jumps: float = 0
 
 
 class Restart(NamedTuple):
@@ -104,7 +106,7 @@ _FAINT = Ascent(50, 0.25, 0.6, Noise(0.08))
 # A loss with cliffs needs long runs, with little momentum, that end in very small steps.
 _LONG = Ascent(60, 1.5, 0.15, Noise(0.4), last_share=0.005)
 # Saturated units have a gradient only near their threshold, which takes far louder noise to reach than a pixel's.
-_OVER_PLATEAUS = Ascent(40, 1.5, 0.6, Noise(4))
+_OVER_PLATEAUS = Ascent(80, 1.5, 0.8, Noise(8))
 
 
 def _long_race(final: Ascent) -> tuple[Heat, ...]:
@@ -140,16 +142,16 @@ STANDARD = Sweep(
     past_thresholds=(Smoothing(math.inf, _ACROSS_RANGE),),
     minimises_below=0.1,
     minimising_gains=3,
-    unsure=Reach(0.08, slopes=5, disagreements=8),
+    unsure=Reach(0.08, slopes=5, disagreements=8, jumps=100),
     smoothings=(Smoothing(0.3, _LOUD), Smoothing(0.07, _OUTSIDE), Smoothing(0.03, _FAINT)),
     further_gains=6,
     restarts=(
-        Restart(Reach(0.08, slopes=3, disagreements=8), _LONG._replace(steps=40)),
+        Restart(Reach(0.08, slopes=3, disagreements=8, jumps=20), _LONG._replace(steps=40)),
         Restart(Reach(slopes=0.15, disagreements=4), _long_race(_LONG)),
         Restart(Reach(slopes=0.2, disagreements=3), _LONG),
         Restart(Reach(slopes=0.1, disagreements=2), _long_race(_LONG)),
         Restart(Reach(slopes=0.07, disagreements=1), _long_race(_LONG)),
-        Restart(Reach(slopes=0.1), _long_race(_OVER_PLATEAUS)),
+        *(Restart(Reach(jumps=jumps), _long_race(_OVER_PLATEAUS)) for jumps in (8, 2)),
     ),
     polish_below=0.01,
     polish=Ascent(30, first_step=0.2, momentum=0.3),
@@ -175,7 +177,7 @@ THOROUGH = Sweep(
         Restart(Reach(0.1, slopes=0.2, disagreements=4), _long_race(Ascent(50, momentum=0.3))),
         Restart(Reach(0.03, slopes=0.2, disagreements=3), Ascent(100, momentum=0.6)),
         Restart(Reach(0.01, slopes=0.1, disagreements=2), _long_race(_LONG._replace(steps=100))),
-        Restart(Reach(slopes=0.2), _long_race(_OVER_PLATEAUS)),
+        Restart(Reach(0.35, jumps=20), _long_race(_OVER_PLATEAUS)),
     ),
     polish_below=0.05,
     squares=True,
