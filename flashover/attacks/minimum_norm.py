@@ -64,11 +64,11 @@ class MinimumNormSchedule:
 
 
 _SCHEDULES: dict[type[Norm], MinimumNormSchedule] = {
-    L2: MinimumNormSchedule(),
+    L2: MinimumNormSchedule(restart_steps=26, after_restart=Annealing(10, 0.6, 0.01)),
     # Every value is at the budget in L∞, so there are no few to choose.
     Linf: MinimumNormSchedule(pace=1.4, hops=0),
     # The linearised distance ranks the rivals least well in L1, where it rests on one pixel.
-    L1: MinimumNormSchedule(pace=1.8, breadth=2, last_round=Annealing(30, 0.6, 0.01), restarts=3),
+    L1: MinimumNormSchedule(breadth=1.5, last_round=Annealing(25, 1, 0.01), restart_steps=30),
 }
 
 

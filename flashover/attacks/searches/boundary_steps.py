@@ -15,7 +15,8 @@ from flashover.threats.vectors import TINY, capped, dot, largest, length, soft_t
 class StepSchedule:
     # In L2 the motion along the boundary carries over from step to step; in the other norms, the gradient does.
     inertia: float = 0.6
-    gradient_momentum: float = 0.3
+    linf_momentum: float = 0.3
+    l1_momentum: float = 0.75
     # At rate 1, the share of the perturbation that L2 shrinks away, and of its largest value that L1 does.
     l2_shrink: float = 0.6
     l1_shrink: float = 0.8
@@ -84,7 +85,7 @@ def _step_l2(plane: Plane, r: Walks, shrunk: Tensor, rate: Tensor, steps: int) -
 
 
 def _step_linf(plane: Plane, r: Walks, x: Tensor, rate: Tensor, steps: int) -> Tensor:
-    domain, r.momentum = plane.domain, plane.gradient.lerp(r.momentum, _SCHEDULE.gradient_momentum)
+    domain, r.momentum = plane.domain, plane.gradient.lerp(r.momentum, _SCHEDULE.linf_momentum)
     radius = torch.where(plane.distance > 0, plane.distance, plane.reach.clamp(0, _SCHEDULE.linf_reach * domain.span))
     pushed = capped(plane.delta.addcmul(rate * radius, r.momentum.sign()), radius)
     moved = domain.clip(plane.clean + pushed)
@@ -97,7 +98,7 @@ def _step_linf(plane: Plane, r: Walks, x: Tensor, rate: Tensor, steps: int) -> T
 
 
 def _step_l1(plane: Plane, r: Walks, x: Tensor, rate: Tensor, steps: int) -> Tensor:
-    domain, r.momentum = plane.domain, plane.gradient.lerp(r.momentum, _SCHEDULE.gradient_momentum)
+    domain, r.momentum = plane.domain, plane.gradient.lerp(r.momentum, _SCHEDULE.l1_momentum)
     threshold = _SCHEDULE.l1_shrink * rate * torch.maximum(largest(plane.delta), plane.reach.clamp(0, domain.span))
     heading = r.momentum * (threshold / largest(movable(domain, x, r.momentum)).clamp_min(TINY))
     steepness = plane.level.abs() / (plane.distance + plane.reach).abs().clamp_min(TINY)
