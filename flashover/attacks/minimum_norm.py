@@ -64,7 +64,9 @@ class MinimumNormSchedule:
 
 
 _SCHEDULES: dict[type[Norm], MinimumNormSchedule] = {
-    L2: MinimumNormSchedule(restart_steps=26, after_restart=Annealing(10, 0.6, 0.01)),
+    L2: MinimumNormSchedule(
+        rounds=(Annealing(3, 1, 0.7), Annealing(5, 0.7, 0.4)), restart_steps=26, after_restart=Annealing(10, 0.6, 0.01)
+    ),
     # Every value is at the budget in L∞, so there are no few to choose.
     Linf: MinimumNormSchedule(pace=1.4, hops=0),
     # The linearised distance ranks the rivals least well in L1, where it rests on one pixel.

@@ -39,7 +39,7 @@ class PrimalDualSchedule:
 
 @dataclass(frozen=True)
 class NoisyAscentSchedule:
-    # The radius is a share of the best distance. If there is none it grows with the run, to the widest at so many steps.
+    # The radius is a share of the best distance. With none, it grows with the run: to the widest at so many steps.
     of_best: float = 0.9
     least_of_widest: float = 0.02
     widest_at: int = 200
