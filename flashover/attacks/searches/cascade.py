@@ -53,6 +53,8 @@ def climb(
 
 
 class Cascade:
+    """One sweep of the samples that are still standing."""
+
     def __init__(self, search: Search, sweep: Sweep) -> None:
         self.search, self.sweep = search, sweep
         # How rugged each sample's loss is, as `Reach` describes.
