@@ -218,6 +218,7 @@ class Attack(Settings, ABC):
             )
         self.search(search)
         rescue_blind(search)
+        search.policy.best = search.space.pulled_in(search.best, search.samples.clean)
 
     def _trial(self, algorithm: Callable[[Search], None]) -> Trial:
         return Trial(

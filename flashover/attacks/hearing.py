@@ -19,6 +19,7 @@ _HIDING = (
     "The model's gradients are missing or misleading, and no surrogate made up for them, so it may be less robust "
     "than it looks. Name a differentiable stand-in as `surrogate`."
 )
+_OUTSIDE = "The search fooled the model on samples that stand, with examples that lie outside the threat."
 _NEVER_FOOLED = "Some samples were never fooled. With no budget, that is the attack's failure."
 
 
@@ -44,6 +45,7 @@ class Hearing:
         self.doubts: list[str] = []
         self._guided = self.success.clone()
         """The samples on which some search had a gradient to trust, or needed none."""
+        self._strayed = torch.zeros_like(self.success)
 
     def hold(self, approaches: list[Subject]) -> None:
         minimising = self._space.eps is None
@@ -60,6 +62,8 @@ class Hearing:
                     self._attempt(overruled, model.plain(), 3 * referee.SAFETY)
         if not (self._guided if minimising else self._guided | self.success).all():
             self.doubts.append(_HIDING)
+        if (self._strayed & ~self.success).any():
+            self.doubts.append(_OUTSIDE)
         if minimising and not self.success.all():
             self.doubts.append(_NEVER_FOOLED)
         if (ledger := approaches[0].ledger) is not None:
@@ -89,6 +93,7 @@ class Hearing:
         examples, claimed = search.best[claims], self._samples[todo[claims]]
         verdict = referee.judge(try_on_model, self._space, self._goal, claimed, examples)
         self.queries[claimed.position] += verdict.calls
+        self._strayed[claimed.position] |= search.solved[claims] & ~verdict.valid
         if ledger is not None:
             ledger.charge(claimed.position, verdict.calls)
         distance = self._space.distance(examples, claimed.clean)[:, 0]

@@ -16,8 +16,9 @@ SAFETY = 1.6
 
 
 class Verdict(NamedTuple):
-    """Whether each example counts; its scores if so, and the clean input's if not; and the model's passes."""
+    """Whether each example obeys the threat, and counts; its scores if so, or the clean input's; and the passes."""
 
+    valid: Tensor
     success: Tensor
     scores: Tensor
     calls: Tensor
@@ -36,4 +37,4 @@ def judge(
         met = goal.met(found.scores, tried.anchor, tried.verdict_margin + found.error)[:, 0]
         success[valid], calls[valid] = met, found.calls
         scores[success] = found.scores[met]
-    return Verdict(success, scores, calls[:, 0].long())
+    return Verdict(valid, success, scores, calls[:, 0].long())

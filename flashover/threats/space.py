@@ -11,6 +11,9 @@ from flashover.threats.domain import Domain
 from flashover.threats.norm import Norm
 from flashover.threats.vectors import soft_threshold
 
+# As a share of the budget. A larger excess is a fault, for the referee to refuse.
+_MOST_ROUNDING = 0.01
+
 
 @dataclass(frozen=True)
 class Space:
@@ -61,6 +64,18 @@ class Space:
         if self.eps is None:
             return self.clip(x)
         return self.norm.project_in_box(x, clean, self.domain, self.eps)
+
+    def pulled_in(self, x: Tensor, clean: Tensor) -> Tensor:
+        """`x`, less what rounding has put beyond the budget. Many values may all round outward, and that adds up."""
+        if self.eps is None or self.domain.has_grid:
+            return x
+        for _ in range(3):
+            distance = self.distance(x, clean)
+            beyond = (distance > self.limit) & (distance < (1 + _MOST_ROUNDING) * self.limit)
+            if not beyond.any():
+                break
+            x = torch.where(beyond, clean.lerp(x, self.eps / distance).nextafter(clean), x)
+        return x
 
     def heading(self, gradient: Tensor, x: Tensor) -> Tensor:
         """An ascent's step from `x`, for a step size of one."""

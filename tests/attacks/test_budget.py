@@ -1,9 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from flashover.attacks import APGD, FGSM, PGD, Audit, FunctionAttack, MinimumNorm, Square
 from flashover.errors import InputError
+from flashover.threats import L2
 from tests.support import exact_distances, linear_problem
 
 
@@ -76,6 +79,28 @@ def test_broken_samples_leave_early(model, digits):
     result = PGD(0.1, steps=100)(model, *digits)
     assert result.queries[~result.success].min() >= 100
     assert result.queries[result.success].float().mean() < 60
+
+
+@pytest.mark.parametrize("eps", [0.01, 0.03, 0.1])
+@pytest.mark.parametrize("make", [partial(Audit, effort=0.1), lambda eps, norm: PGD(eps, norm, 1, 2 * eps, 1, False)])
+def test_rounding_loses_no_example_of_a_large_input_at_a_small_budget(make, eps):
+    """Halving a step leaves half of the values on a tie, and all of those may round outward."""
+    generator = torch.Generator().manual_seed(0)
+    clean = 0.6 + 0.3 * torch.rand(20, 3 * 64 * 64, generator=generator)
+    for one in clean[:, None]:
+        way = F.normalize(torch.randn(one.shape, generator=generator))
+        assert make(eps, "l2")(lambda x, one=one, way=way: F.linear(x - one, way) - eps / 2, one).success
+
+
+def test_examples_that_stray_outside_the_budget_leave_no_figure_to_trust():
+    class Loose(L2):
+        def project(self, delta, radius):
+            return super().project(delta, 2 * radius)
+
+    model, inputs, labels = linear_problem()
+    eps = float(exact_distances(model, inputs, labels).median())
+    assert PGD(eps, L2())(model, inputs, labels).robust_accuracy.reliable
+    assert not PGD(eps, Loose())(model, inputs, labels).robust_accuracy.reliable
 
 
 def test_a_budget_of_zero_leaves_the_clean_accuracy(model, digits):
