@@ -109,10 +109,11 @@ _LONG = Ascent(60, 1.5, 0.15, Noise(0.4), last_share=0.005)
 _OVER_PLATEAUS = Ascent(80, 1.5, 0.8, Noise(8))
 
 
-def _long_race(final: Ascent) -> tuple[Heat, ...]:
+def _long_race(final: Ascent, patience: int = 1) -> tuple[Heat, ...]:
+    """The more rugged the loss, the more `patience` it takes to tell which class is nearest."""
     return (
-        Heat(Ascent(3, 2, last_share=0.5), 4, trust=0.5),
-        Heat(Ascent(5, 1.5, last_share=0.3), 2, trust=0.5),
+        Heat(Ascent(3 * patience, 2, last_share=0.5), 4, trust=0.5),
+        Heat(Ascent(5 * patience, 1.5, last_share=0.3), 2, trust=0.5),
         Heat(final, 1),
     )
 
@@ -146,11 +147,13 @@ STANDARD = Sweep(
     smoothings=(Smoothing(0.3, _LOUD), Smoothing(0.07, _OUTSIDE), Smoothing(0.03, _FAINT)),
     further_gains=6,
     restarts=(
-        Restart(Reach(0.08, slopes=3, disagreements=8, jumps=20), _LONG._replace(steps=40)),
+        Restart(Reach(slopes=3, disagreements=8, jumps=20), _LONG._replace(steps=40)),
+        Restart(Reach(0.08), _long_race(Ascent(30, 2, 0.3, Noise(3)))),
         Restart(Reach(slopes=0.15, disagreements=4), _long_race(_LONG)),
         Restart(Reach(slopes=0.2, disagreements=3), _LONG),
-        Restart(Reach(slopes=0.1, disagreements=2), _long_race(_LONG)),
-        Restart(Reach(slopes=0.07, disagreements=1), _long_race(_LONG)),
+        Restart(Reach(slopes=0.1, disagreements=2), _long_race(_LONG, patience=2)),
+        Restart(Reach(slopes=0.1, disagreements=1), _long_race(_LONG._replace(steps=100), patience=2)),
+        Restart(Reach(slopes=0.07), _long_race(_LONG._replace(steps=100), patience=2)),
         *(Restart(Reach(jumps=jumps), _long_race(_OVER_PLATEAUS)) for jumps in (8, 2)),
     ),
     polish_below=0.01,
