@@ -74,7 +74,7 @@ class Audit(BudgetAttack):
             search.note("Gradient-free search broke samples that gradients could not; those are counted as broken.")
 
     def _from_outside(self, search: Search, which: Tensor) -> None:
-        """Some examples are found only by shrinking a larger one, so the survivors meet MinimumNorm."""
+        """Some examples are found only by shrinking a larger one, so these survivors meet MinimumNorm."""
         # PGD is weak in L1, so its gaps do not say which samples are hopeless.
         rows = search.rows(which if isinstance(search.space.norm, L2) else None)
         if type(search.space.norm) not in (L2, L1) or not len(rows) or not search.policy.is_judged:

@@ -125,10 +125,8 @@ class MinimumNorm(MinimisingAttack):
         best = self._restart(search, leading)
         # The rivals go on unless a restart has overtaken them.
         expected = expected_distance(rivals)
-        going_on = (expected <= 1.05 * best.cost[rivals.slot])[:, 0] & search.policy.matters(
-            expected, schedule.tightening
-        )
-        rivals = self._last_round(search, rivals[going_on])
+        ahead = (expected <= 1.05 * best.cost[rivals.slot])[:, 0]
+        rivals = self._last_round(search, rivals[ahead & search.policy.matters(expected, schedule.tightening)])
         overtaken, unhopped = (best.cost < leading.cost)[:, 0], best_of(search, best, rivals)
         hopped = self._hop(search, unhopped, (best.cost < (1 - schedule.restart_gain) * leading.cost)[:, 0])
         better_basin = hopped.cost < unhopped.cost
