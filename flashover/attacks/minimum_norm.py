@@ -162,7 +162,7 @@ class MinimumNorm(MinimisingAttack):
     def _restart(self, search: Search, best: Trajectories) -> Trajectories:
         """Independent searches for the samples that ended far away, for as long as each one gains on the last."""
         schedule = self._schedule
-        hard = self._far(search, best.x, best.clean) | best.cost[:, 0].isinf()
+        hard = self._far(search, best.x, best.clean)
         steps = max(2, round(schedule.restart_steps * self.effort * schedule.pace))
         for stream in range(round(schedule.restarts * max(1.0, self.effort) ** 0.5)):
             if not hard.any():
