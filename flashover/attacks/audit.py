@@ -10,6 +10,7 @@ from flashover.attacks.minimum_norm import MinimumNorm
 from flashover.attacks.searches.ascent import goal_margin
 from flashover.attacks.searches.cascade import Cascade, climb
 from flashover.attacks.searches.near_misses import search_near_misses
+from flashover.attacks.searches.routes import search_routes
 from flashover.attacks.searches.sparse import search_sparsely
 from flashover.attacks.searches.sweeps import QUICK, STANDARD, THOROUGH, Ascent, Sweep
 from flashover.attacks.searches.verdicts import SHAPES, audit_by_verdicts, search_by_verdicts
@@ -33,6 +34,7 @@ class Audit(BudgetAttack):
     It runs PGD on the cross-entropy, targeted PGD toward the likeliest wrong classes, PGD with noise, random restarts
     and Square, and in L2 and L1 `MinimumNorm` too. A sample leaves as soon as it is broken, and each later attack takes
     only the samples that the earlier ones brought near the decision boundary, or whose loss they found to be rugged.
+    In a mixture of experts, it also steers each sample to the experts that the router did not choose.
 
     Args:
         effort: Below 0.5, a quick check of about 30 gradients a sample. From 2, the later attacks also take samples
@@ -59,6 +61,7 @@ class Audit(BudgetAttack):
             if not search.solved.all():
                 self._sweep(search, sweep)
                 search.reseed()
+        search_routes(search)
         search_near_misses(search, int(self.effort - _SWEEPS[-1][0]))
 
     def _sweep(self, search: Search, sweep: Sweep) -> None:

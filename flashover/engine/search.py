@@ -136,7 +136,7 @@ class Search:
         value = self.policy.loss(loss, self.steering_part(scores), rows)
         if not value.requires_grad:
             gradient = torch.zeros_like(x)
-        elif x.is_cpu and self.model.diagnosis.precision < 1e-4:
+        elif (x.is_cpu or self._network is self.model.networks.exact) and self.model.diagnosis.precision < 1e-4:
             (gradient,) = torch.autograd.grad(value.sum(), x, materialize_grads=True)
         else:
             gradient = _gradient_in_range(value, scores, x, rows.scale)

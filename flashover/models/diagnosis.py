@@ -12,6 +12,7 @@ from flashover.models.generators import Generators
 from flashover.models.memory import Batches
 from flashover.models.remedies import Calling, Network
 from flashover.models.rounding import differ
+from flashover.models.routers import Router
 from flashover.models.unmasking import ThroughBounds
 from flashover.networks.outputs import Model, OutputForm, Reader
 
@@ -26,6 +27,7 @@ class Diagnosis:
         clamps: It clamps its input, which loses the gradient at the bounds.
         bends: It does something to its input or its logits that might hide it, or is discontinuous inside.
         arithmetic: The relative rounding of its coarsest layer.
+        routers: Its abrupt choices for each sample, as in a mixture of experts.
     """
 
     anatomy: Anatomy
@@ -34,6 +36,7 @@ class Diagnosis:
     clamps: bool = False
     bends: bool = False
     arithmetic: float = 0.0
+    routers: tuple[Router, ...] = ()
     random: bool = False
     mixes_batch: bool = False
 
@@ -69,8 +72,8 @@ def _through_bounds(model: Model, inputs: Tensor) -> Any:
 def diagnose(model: Model, reader: Reader, inputs: Tensor, generators: Generators) -> tuple[Diagnosis, Batches, Tensor]:
     """Also gives the batches that suit the model, and its scores for `inputs`, which are part of the evidence."""
     probe = inputs[:PROBE_SAMPLES]
-    anatomy, calling, clamps, bends, arithmetic, first = first_pass(model, reader, probe[:2])
-    found = Diagnosis(anatomy, calling, reader, clamps, bends, arithmetic)
+    anatomy, calling, clamps, bends, arithmetic, routers, first = first_pass(model, reader, probe[:2])
+    found = Diagnosis(anatomy, calling, reader, clamps, bends, arithmetic, routers)
     batches, states = Batches.suiting(found.anatomy, probe), generators.states()
     once = partial(batches.outputs, found.network(model))
     scores = once(inputs)

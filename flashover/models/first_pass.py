@@ -13,6 +13,7 @@ from flashover.errors import InputError
 from flashover.models import checks
 from flashover.models.anatomy import Anatomy, dissecting, is_plain_module
 from flashover.models.remedies import Calling
+from flashover.models.routers import Router, RouterFinder
 from flashover.models.unmasking import is_clamp, is_staircase
 from flashover.networks.lineage import LAYERS, Watch, tensors_in
 from flashover.networks.outputs import Model, Reader
@@ -37,6 +38,7 @@ class FirstPass(NamedTuple):
     clamps: bool
     bends: bool
     arithmetic: float
+    routers: tuple[Router, ...]
     scores: Tensor
 
 
@@ -85,16 +87,17 @@ def first_pass(model: Model, reader: Reader, probe: Tensor) -> FirstPass:
 
     def watch(calling: Calling) -> FirstPass:
         def watched(inputs: Tensor) -> Any:
-            with edges:
+            with finder, edges:
                 return calling(model, inputs)
 
         with dissecting(dissected, len(probe)) as anatomy:
-            edges = _Edges((*dissected.parameters(), *dissected.buffers()))
+            edges, finder = _Edges((*dissected.parameters(), *dissected.buffers())), RouterFinder(len(probe))
             inputs = probe.clone().requires_grad_().clone()
             scores = reader(watched, inputs)
         before = edges.since if edges.before is None else edges.before
         bends = edges.before is not None and (edges.jumps or not (before | edges.since) <= _HARMLESS)
-        return FirstPass(anatomy, calling, any(map(is_clamp, before)), bends, edges.arithmetic, scores.detach())
+        clamps, routers = any(map(is_clamp, before)), finder.routers(scores[0].numel(), edges.jumps)
+        return FirstPass(anatomy, calling, clamps, bends, edges.arithmetic, routers, scores.detach())
 
     *earlier, last = _callings(model, probe)
     for calling in earlier:
