@@ -34,7 +34,7 @@ class Audit(BudgetAttack):
     It runs PGD on the cross-entropy, targeted PGD toward the likeliest wrong classes, PGD with noise, random restarts
     and Square, and in L2 and L1 `MinimumNorm` too. A sample leaves as soon as it is broken, and each later attack takes
     only the samples that the earlier ones brought near the decision boundary, or whose loss they found to be rugged.
-    In a mixture of experts, it also steers each sample to the experts that the router did not choose.
+    If the model routes each sample, as a mixture of experts does, it also attacks along the routes not taken.
 
     Args:
         effort: Below 0.5, a quick check of about 30 gradients a sample. From 2, the later attacks also take samples

@@ -1,8 +1,8 @@
-"""Choices that a model makes for each sample, such as which of its experts to ask."""
+"""Choices that a model makes for each sample, such as which expert to ask, or whether to answer early."""
 
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -10,33 +10,43 @@ from torch import Tensor
 
 from flashover.networks.lineage import Watch, tensors_in
 
-_SIGNS = {"argmax": 1, "max": 1, "topk": 1, "sort": 1, "argsort": 1, "softmax": 1, "argmin": -1, "min": -1}
+_RANKINGS = {"argmax": 1, "max": 1, "topk": 1, "sort": 1, "argsort": 1, "softmax": 1, "argmin": -1, "min": -1}
+_THRESHOLDS = frozenset({"gt", "ge", "lt", "le"})
 _MOST_ROUTES = 64
 # A softmax that gives one route this weight has no gradient worth following.
 _SATURATED = 0.99
 
 
 class Router(NamedTuple):
-    """A PyTorch function that gets a score for each of a sample's `routes`, and keeps the best few."""
+    """A PyTorch function that keeps the best few of a sample's `routes`, or compares with a threshold and has two."""
 
     function: str
     routes: int
     kept: int
 
     @classmethod
-    def of(cls, function: str, args: tuple[Any, ...], result: Any) -> "Router | None":
+    def of(cls, name: str, args: tuple[Any, ...], result: Any) -> "Router | None":
         """None for a call that cannot be one."""
-        if function not in _SIGNS or not args or not args[0].is_floating_point() or args[0].ndim != 2:
+        function = name.strip("_")
+        if function not in (*_RANKINGS, *_THRESHOLDS) or not args or not args[0].is_floating_point():
             return None
-        made, (samples, routes) = next(tensors_in((result,))), args[0].shape
-        kept = made.shape[-1] if function == "topk" else 1
-        pairwise = function in ("max", "min") and isinstance(result, Tensor)
-        chooses = made.shape[:1] == (samples,) and kept < routes <= _MOST_ROUTES and not pairwise
-        return cls(function, routes, kept) if chooses else None
+        made, shape = next(tensors_in((result,)), None), args[0].shape
+        if made is None or len(shape) not in (1, 2) or made.shape[:1] != shape[:1]:
+            return None
+        if function in _THRESHOLDS:
+            found = cls(function, 2 * (kept := made.shape[1:].numel()), kept) if len(args) == 2 else None
+        elif len(shape) == 2 and not (function in ("max", "min") and made is result):
+            found = cls(function, shape[1], made.shape[-1] if function == "topk" else 1)
+        else:
+            found = None
+        return found if found and found.kept < found.routes <= _MOST_ROUTES else None
 
-    def leads(self, scores: Tensor) -> Tensor:
+    def leads(self, *args: Any) -> Tensor:
         """How far each route is from being dropped or, if negative, from being taken."""
-        scores = _SIGNS[self.function] * scores.float()
+        if self.function in _THRESHOLDS:
+            excess = (args[0] - args[1]).reshape(-1, self.kept)
+            return torch.cat([excess, -excess], 1)
+        scores = _RANKINGS[self.function] * args[0]
         ranked = scores.topk(self.kept + 1).values
         last_kept, first_dropped = ranked[:, -2:-1], ranked[:, -1:]
         return scores - torch.where(scores >= last_kept, first_dropped, last_kept)
@@ -59,28 +69,31 @@ class RouterFinder(Watch):
         return result
 
     def routers(self, classes: int, jumps: bool) -> tuple[Router, ...]:
-        """A choice among the classes is an answer, and a maximum whose index is not used is only pooling."""
+        """A ranking of the classes is an answer, and a maximum whose index is not used is only pooling."""
         abrupt = (r for r in self._seen if (r in self._saturated if r.function == "softmax" else jumps))
-        return tuple(router for router in abrupt if router.routes != classes)
+        return tuple(router for router in abrupt if router.function in _THRESHOLDS or router.routes != classes)
 
 
 class Routing(Watch):
-    """Keeps what the `routers` were given in the model's latest pass."""
+    """Keeps what the `routers` are given in a pass with gradients."""
 
     def __init__(self, routers: tuple[Router, ...]) -> None:
         super().__init__()
-        self._routers, self._given = routers, deque[Tensor](maxlen=len(routers))
+        self._routers, self._calls = routers, list[tuple[Router, tuple[Any, ...]]]()
 
     def call(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        if Router.of(name, args, result) in self._routers:
-            self._given.append(args[0])
+        if (router := Router.of(name, args, result)) in self._routers and args[0].requires_grad:
+            self._calls.append((router, args))
         return result
 
     def leads(self, outputs: Tensor) -> Tensor:
-        """Of all routes side by side, for the pass that gave these `outputs`. They are zero if it went another way."""
-        given, shapes = list(self._given), [(len(outputs), router.routes) for router in self._routers]
-        self._given.clear()
-        if [scores.shape for scores in given] != shapes:
-            return outputs.new_zeros(len(outputs), sum(routes for _, routes in shapes))
-        return torch.cat(list(map(Router.leads, self._routers, given)), 1).to(outputs)
+        """Of all routes side by side, for the pass that gave these `outputs`; zero where only some rows came by."""
+        leads = [
+            router.leads(*args).to(outputs)
+            if made == router and len(args[0]) == len(outputs)
+            else outputs.new_zeros(len(outputs), router.routes)
+            for router, (made, args) in zip_longest(self._routers, self._calls[: len(self._routers)], fillvalue=(0, ()))
+        ]
+        self._calls.clear()
+        return torch.cat(leads, 1)

@@ -13,6 +13,7 @@ CHOOSERS = {
     "argmax": lambda gate: F.one_hot(gate.argmax(1), 3),
     "argmin": lambda gate: F.one_hot((-gate).argmin(1), 3),
     "topk": lambda gate: torch.zeros_like(gate).scatter(1, gate.topk(1).indices, 1),
+    "threshold": lambda gate: F.one_hot(torch.where(gate[:, 2] > gate[:, 0], 2, 0), 3),
     "softmax": lambda gate: (1000 * gate).softmax(1),
 }
 
@@ -31,7 +32,7 @@ class Mixture(nn.Module):
         return torch.stack([lead, -lead], 1)
 
     def slack(self, x):
-        """Positive where no perturbation both reaches the last expert and fools it, which is all that is asked."""
+        """Positive where no perturbation both reaches the last expert and fools it."""
         routed, read = (x - 0.5).chunk(2, 1)
         gate, weight = self.router(routed), self.router.weight
         to_switch = gate[:, 0] - gate[:, 2] - EPS * (weight[0] - weight[2]).abs().sum()
@@ -59,6 +60,19 @@ def test_routes_are_searched_on_a_gpu(gpu):
     weak = model.slack(inputs) < -0.02
     assert Audit(EPS)(model.cuda(), inputs[weak].cuda(), labels[weak].cuda()).success.all()
     assert gpu.failed_captures == 0
+
+
+def test_a_first_exit_is_searched_though_later_ones_see_only_some_rows():
+    model, inputs, labels = problem("argmax", 100)
+
+    def exiting(x):
+        routed, read = (x - 0.5).chunk(2, 1)
+        gate, leads = model.router(routed), model.experts(read)
+        lead, staying = leads[:, 2].clone(), gate[:, 2] < gate[:, 0]
+        lead[staying] = torch.where(gate[staying, 1] > 0, leads[staying, 1], leads[staying, 0])
+        return torch.stack([lead, -lead], 1)
+
+    assert Audit(EPS)(exiting, inputs, labels).success[model.slack(inputs) < -0.02].all()
 
 
 def test_a_lead_is_to_the_nearest_route_on_the_other_side_of_the_cut():

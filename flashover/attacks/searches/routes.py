@@ -1,7 +1,7 @@
-"""Sending a sample down each other route of a mixture of experts.
+"""Sending a sample down the routes that the model did not take: other experts, exits or branches.
 
-The gradient knows only the experts that the router has chosen, and another may be far easier to fool. So each row
-raises the margin plus a multiple of one route's lead at the router. The multiplier grows while that route is not taken.
+The gradient knows only the route that was taken, and another may be far easier to fool. So each row raises the margin
+plus a multiple of one route's lead at its router. The multiplier grows while that route is not taken.
 """
 
 from dataclasses import dataclass
@@ -49,10 +49,10 @@ def search_routes(search: Search) -> None:
     routing, margin = Routing(search.model.diagnosis.routers), goal_margin(search)
 
     def loss(scores: Tensor, r: _Routed) -> Tensor:
-        lead = routing.leads(scores).gather(1, r.route) / r.lacking
-        r.highest_lead = r.highest_lead.maximum(lead.detach())
-        r.multiplier = r.multiplier * torch.where(lead > _SCHEDULE.clearance, 1 / _SCHEDULE.growth, _SCHEDULE.growth)
-        return margin(scores, r) + r.multiplier * lead
+        fooling, lead = margin(scores, r), routing.leads(scores).gather(1, r.route) / r.lacking
+        r.highest_lead, taken = r.highest_lead.maximum(lead.detach()), lead.detach() > _SCHEDULE.clearance
+        r.multiplier = r.multiplier * torch.where(taken, 1 / _SCHEDULE.growth, _SCHEDULE.growth)
+        return fooling + r.multiplier * lead
 
     with routing:
         rows = _other_routes(search, routing)
@@ -67,7 +67,7 @@ def _other_routes(search: Search, routing: Routing) -> _Routed:
     """A row at the clean input for each standing sample and each of its nearest routes that are not taken."""
 
     def look(r: _Routed) -> None:
-        r.leads = routing.leads(search.logits(r, r.x))
+        r.leads, _ = search.gradient(r, r.x, routing.leads)
 
     rows = search.replay(look, _Routed.of(search.rows()), 1, exact=True)
     count = min(_SCHEDULE.nearest, rows.leads.shape[1])
