@@ -22,6 +22,7 @@ from flashover.attacks.searches.minimise import (
     start_afresh,
 )
 from flashover.attacks.searches.multipliers import meet_conditions
+from flashover.attacks.searches.routes import walk_routes
 from flashover.attacks.searches.sparse import search_sparsely
 from flashover.engine.ranking import Shortlist
 from flashover.engine.rows import Trajectories
@@ -135,6 +136,7 @@ class MinimumNorm(MinimisingAttack):
         loose = (overtaken | better_basin[:, 0]) & search.policy.matters(best.cost, schedule.tightening)
         walked = walk(search, best[loose], self._paced(schedule.after_restart))
         settle(search, self._while_improving(search, best, best_of(search, best, rivals, walked)), self.effort)
+        walk_routes(search, self.effort)
         fool_the_rest(search)
         # A success at three times the linearised distance is suspect too, where that distance means something.
         misleading = self._far(search, search.best, search.samples.clean) | (3 * search.margin_error > search.clean_gap)

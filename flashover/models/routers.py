@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -89,11 +88,9 @@ class Routing(Watch):
 
     def leads(self, outputs: Tensor) -> Tensor:
         """Of all routes side by side, for the pass that gave these `outputs`; zero where only some rows came by."""
-        leads = [
-            router.leads(*args).to(outputs)
-            if made == router and len(args[0]) == len(outputs)
-            else outputs.new_zeros(len(outputs), router.routes)
-            for router, (made, args) in zip_longest(self._routers, self._calls[: len(self._routers)], fillvalue=(0, ()))
-        ]
+        leads = [outputs.new_zeros(len(outputs), router.routes) for router in self._routers]
+        for place, (router, (called, args)) in enumerate(zip(self._routers, self._calls[:], strict=False)):
+            if called == router and len(args[0]) == len(outputs):
+                leads[place] = router.leads(*args).to(outputs)
         self._calls.clear()
         return torch.cat(leads, 1)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from flashover.attacks import Audit, PreparedModel
+from flashover.attacks import Audit, MinimumNorm, PreparedModel
 from flashover.models.routers import Router
 
 WIDTH, EPS = 200, 0.02
@@ -31,12 +31,12 @@ class Mixture(nn.Module):
         lead = (self.choose(self.router(routed)) * self.experts(read)).sum(1)
         return torch.stack([lead, -lead], 1)
 
-    def slack(self, x):
-        """Positive where no perturbation both reaches the last expert and fools it."""
+    def distances(self, x):
+        """In L∞, to where the last expert is both asked and fooled."""
         routed, read = (x - 0.5).chunk(2, 1)
         gate, weight = self.router(routed), self.router.weight
-        to_switch = gate[:, 0] - gate[:, 2] - EPS * (weight[0] - weight[2]).abs().sum()
-        return to_switch.maximum(self.experts(read)[:, 2] - EPS * self.experts.weight[2].abs().sum())
+        to_switch = (gate[:, 0] - gate[:, 2]) / (weight[0] - weight[2]).abs().sum()
+        return to_switch.maximum(self.experts(read)[:, 2] / self.experts.weight[2].abs().sum()).clamp_min(0).detach()
 
 
 def problem(chooser, samples):
@@ -48,17 +48,27 @@ def problem(chooser, samples):
 @pytest.mark.parametrize("chooser", CHOOSERS)
 def test_audit_finds_the_weak_expert(chooser):
     model, inputs, labels = problem(chooser, 100)
-    slack, result = model.slack(inputs), Audit(EPS)(model, inputs, labels)
-    assert ((slack < -0.02) & (model.router(inputs[:, :WIDTH] - 0.5).argmax(1) == 0)).sum() >= 3
-    assert result.success[slack < -0.02].all()
-    assert not result.success[slack > 0.02].any()
+    exact, result = model.distances(inputs), Audit(EPS)(model, inputs, labels)
+    assert ((exact < 0.9 * EPS) & (model.router(inputs[:, :WIDTH] - 0.5).argmax(1) == 0)).sum() >= 3
+    assert result.success[exact < 0.9 * EPS].all()
+    assert not result.success[exact > 1.05 * EPS].any()
+
+
+@pytest.mark.parametrize(("chooser", "levels"), [("topk", None), ("softmax", None), ("threshold", 4096)])
+def test_the_smallest_perturbation_goes_by_the_weak_expert(chooser, levels):
+    model, inputs, labels = problem(chooser, 30)
+    inputs = (inputs * 4095).round() / 4095
+    exact, found = model.distances(inputs), MinimumNorm("linf", levels=levels)(model, inputs, labels).distance
+    assert (found >= 0.98 * exact).all()
+    assert (found <= 1.1 * exact + 1e-3).all()
 
 
 @pytest.mark.slow
 def test_routes_are_searched_on_a_gpu(gpu):
     model, inputs, labels = problem("topk", 100)
-    weak = model.slack(inputs) < -0.02
+    weak = model.distances(inputs) < 0.9 * EPS
     assert Audit(EPS)(model.cuda(), inputs[weak].cuda(), labels[weak].cuda()).success.all()
+    assert MinimumNorm("linf")(model, inputs[weak].cuda(), labels[weak].cuda()).distance.max() < EPS
     assert gpu.failed_captures == 0
 
 
@@ -72,7 +82,7 @@ def test_a_first_exit_is_searched_though_later_ones_see_only_some_rows():
         lead[staying] = torch.where(gate[staying, 1] > 0, leads[staying, 1], leads[staying, 0])
         return torch.stack([lead, -lead], 1)
 
-    assert Audit(EPS)(exiting, inputs, labels).success[model.slack(inputs) < -0.02].all()
+    assert Audit(EPS)(exiting, inputs, labels).success[model.distances(inputs) < 0.9 * EPS].all()
 
 
 def test_a_lead_is_to_the_nearest_route_on_the_other_side_of_the_cut():

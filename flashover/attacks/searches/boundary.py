@@ -10,6 +10,7 @@ from torch import Tensor
 from flashover.attacks.searches.annealing import Annealing
 from flashover.attacks.searches.ascent import goal_margin, rival_margin
 from flashover.attacks.searches.boundary_steps import STEPS, Plane, Walks, movable
+from flashover.engine.policies import RowLoss
 from flashover.engine.rows import Trajectories
 from flashover.engine.search import Search
 from flashover.threats import Domain
@@ -29,12 +30,14 @@ def walk(
     to_rival: bool = False,
     exact: bool = False,
     on_grid: bool = False,
+    lead: RowLoss | None = None,
 ) -> Walks:
     """Walks each row from its `x`, and leaves in `estimate` the distance at which it expects the boundary.
 
-    The `best` and `cost` of the rows returned may be such an expectation, which only a later walk can confirm.
+    The `best` and `cost` of the rows returned may be such an expectation, which only a later walk can confirm. A
+    `lead` takes the place of the margin whose boundary is followed.
     """
-    space, lead = search.space, (rival_margin if to_rival else goal_margin)(search)
+    space, lead = search.space, lead or (rival_margin if to_rival else goal_margin)(search)
     shrink, move = space.norm.look_up(STEPS, "A walk along the boundary")
 
     def step(r: Walks) -> None:
