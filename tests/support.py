@@ -116,3 +116,9 @@ def exact_distances(model, inputs, labels, norm="l2"):
     dual = {"l2": 2, "linf": 1, "l1": torch.inf}[norm]
     distances = (logits.gather(1, labels[:, None]) - logits) / (weight[labels][:, None] - weight).norm(dual, dim=2)
     return distances.scatter(1, labels[:, None], torch.inf).amin(1).float()
+
+
+def slow_except(cases, *quick):
+    """Parameters of which only those named run among the quick tests."""
+    assert set(quick) <= set(cases)
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]

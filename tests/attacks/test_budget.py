@@ -21,7 +21,7 @@ def test_fgsm_is_the_sign_of_the_cross_entropy_gradient(model, digits):
     assert ((result.adversarial - expected)[moved].abs() > 1e-6).float().mean() < 0.01
 
 
-@pytest.mark.parametrize("classes", [2, 3, 10])
+@pytest.mark.parametrize("classes", [2, 3, pytest.param(10, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @pytest.mark.parametrize("make", [Audit, lambda *a: APGD(*a, loss="margin", steps=20)], ids=["Audit", "APGD"])
 def test_breaks_exactly_the_samples_that_a_linear_model_allows(make, norm, classes):
@@ -43,7 +43,7 @@ def test_breaks_exactly_the_samples_that_a_linear_model_allows(make, norm, class
         (lambda *a: Square(*a, 1000), 1.6),
     ],
 )
-@pytest.mark.parametrize("targeted", [False, True])
+@pytest.mark.parametrize("targeted", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_two_classes_fall_just_past_the_optimum(make, slack, norm, targeted):
     model, inputs, labels = linear_problem(classes=2, samples=30)
     exact = exact_distances(model, inputs, labels, norm)
@@ -127,7 +127,8 @@ def test_an_outside_attack_gives_a_curve_only_if_it_is_said_to_minimise():
     assert FunctionAttack(far, norm="linf", minimises=True)(model, inputs, labels).accuracy_at(0.31).count == 0
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.09), pytest.param("l2", 1.2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.09), ("l2", 1.2)])
 def test_more_effort_keeps_every_example_that_less_has_found(norm, eps, model, digits):
     inputs, labels = (part[:12] for part in digits)
     quick, *others = results = [Audit(eps, norm, effort=effort)(model, inputs, labels) for effort in (0.1, 1, 3)]

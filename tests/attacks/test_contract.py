@@ -19,7 +19,7 @@ from flashover.attacks import (
 )
 from flashover.errors import InputError
 from flashover.networks import ResNet8
-from tests.support import Around, linear_problem, smooth_problem
+from tests.support import Around, linear_problem, slow_except, smooth_problem
 
 ATTACKS = [
     FGSM(0.12),
@@ -39,7 +39,7 @@ every_attack = pytest.mark.parametrize("attack", ATTACKS, ids=lambda a: f"{type(
 
 
 @every_attack
-@pytest.mark.parametrize("levels", [None, 256])
+@pytest.mark.parametrize("levels", slow_except([None, 256], None))
 def test_every_row_of_a_result_is_true(attack, levels, model, digits):
     inputs, labels = digits[0][:16], digits[1][:16].clone()
     labels[0] = (labels[0] + 1) % 10

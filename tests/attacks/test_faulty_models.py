@@ -17,7 +17,7 @@ from flashover.callbacks import AttackCallback
 from flashover.cli import main
 from flashover.errors import InputError
 from flashover.lightning_modules import Victim
-from tests.support import Around, exact_distances, linear_problem, only, rows, trainer
+from tests.support import Around, exact_distances, linear_problem, only, rows, slow_except, trainer
 
 
 def through_numpy(x):
@@ -100,7 +100,7 @@ def wrapped(forward, model):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("name", HIDING)
+@pytest.mark.parametrize("name", slow_except(HIDING, "rounds", "leaves PyTorch", "no_grad", "lying hook", "ranks"))
 def test_a_surrogate_gives_the_closed_form(name, problem):
     (forward, word), (model, inputs, labels, exact, eps) = HIDING[name], problem
     prepared = PreparedModel(wrapped(forward, model))
@@ -232,6 +232,7 @@ def test_randomness_is_noticed_seeded_and_put_back(source, problem):
     assert own_next is None or own_next == noisy.draw(noisy.generator)
 
 
+@pytest.mark.slow
 def test_a_random_model_is_as_robust_as_its_mean_and_clear_verdicts_take_few_draws(problem):
     model, inputs, labels, exact, eps = problem
     noisy = Around(model, before=lambda x: x + 0.01 * torch.randn_like(x))
@@ -309,6 +310,7 @@ def random_network(activation):
         (lambda x: x.sign() + 0.1 * x, lambda x: torch.tanh(3 * x) + 0.1 * x),
     ],
 )
+@pytest.mark.slow
 def test_jumps_inside_a_network_are_no_defence(activation, relaxed):
     """As in k-winners-take-all (Xiao et al. 2020). The gradient is exact between the jumps, and blind to them."""
     model, inputs, labels = random_network(activation)

@@ -136,6 +136,7 @@ def test_early_abort_saves_model_calls():
     assert (aborted < full).all()
 
 
+@pytest.mark.slow
 def test_effort_buys_tighter_distances(model, digits):
     quick, thorough = (MinimumNorm(effort=effort)(model, *digits) for effort in (0.3, 3))
     assert thorough.distance.mean() < quick.distance.mean()

@@ -7,6 +7,7 @@ from torch import nn
 
 from flashover.attacks import Audit, MinimumNorm, PreparedModel
 from flashover.models.routers import Router
+from tests.support import slow_except
 
 WIDTH, EPS = 200, 0.02
 CHOOSERS = {
@@ -45,7 +46,7 @@ def problem(chooser, samples):
     return model, 0.1 + 0.8 * torch.rand(samples, 2 * WIDTH), torch.zeros(samples, dtype=torch.long)
 
 
-@pytest.mark.parametrize("chooser", CHOOSERS)
+@pytest.mark.parametrize("chooser", slow_except(CHOOSERS, "topk", "threshold"))
 def test_audit_finds_the_weak_expert(chooser):
     model, inputs, labels = problem(chooser, 100)
     exact, result = model.distances(inputs), Audit(EPS)(model, inputs, labels)

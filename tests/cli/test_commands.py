@@ -41,6 +41,7 @@ def test_a_checkpoint_is_enough_to_test_and_the_command_line_wins(capsys):
     assert len(rows(only(root, "pgd_2/samples.csv"))) == 10
 
 
+@pytest.mark.slow
 def test_a_fit_resumes_from_its_checkpoint_alone():
     recipe = [
         "--config=demo/victim",
@@ -146,7 +147,7 @@ def small_cifar(root):
     return [f"--data.root={root}"]
 
 
-HEAVY = ("cifar10", "demo/attacks", "szegedy", "carlini_wagner")
+HEAVY = ("cifar10", "demo/attacks", "szegedy", "carlini_wagner", "audit", "square", "apgd", "trades", "advexgan")
 
 
 @pytest.mark.parametrize(
@@ -201,6 +202,7 @@ def test_the_demo_from_a_wheel_in_another_folder(tmp_path):
     assert all(row["success"] == "True" for row in rows(only("flashover_demo", "szegedy/samples.csv")))
 
 
+@pytest.mark.slow
 def test_a_recipe_and_a_checkpoint_together_and_another_classifier(checkpoint, capsys):
     sample = ["--config=mnist/advexgan", "--data=MNISTSample", "--model.audit_samples=1"]
     gan = only(cli("fit", *sample, f"--model.classifier={checkpoint}", *TINY), "last.ckpt")

@@ -55,6 +55,7 @@ def save_digits(root, name=str, count=60):
     (folder / "._ü0.png").write_text("left by macOS")
 
 
+@pytest.mark.slow
 def test_a_folder_by_class_is_tested_trained_on_and_remembered(checkpoint, tmp_path, capsys):
     words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
     save_digits(tmp_path / "numbered")

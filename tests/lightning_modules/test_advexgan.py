@@ -59,6 +59,7 @@ def test_the_generator_fools_held_out_images_and_the_classifier_stays_frozen(gen
     assert "val/generator" in tags["images"]
 
 
+@pytest.mark.slow
 def test_a_targeted_generator_reaches_the_class_it_is_told(checkpoint, model, digits):
     attack = GeneratorAttack(trained(".", classifier=checkpoint, target="random"))
     assert attack(model, *digits, targets=(digits[1] + 3) % 10).success_rate.value > 0.7

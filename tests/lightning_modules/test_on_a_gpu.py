@@ -67,6 +67,7 @@ def test_a_speech_attack_is_recorded(tmp_path, on_card):
 
 
 @pytest.mark.parametrize("trades", [None, 3.0])
+@pytest.mark.slow
 def test_adversarial_training_takes_the_steps_that_it_takes_on_the_host(trades, on_card):
     def step(make_trainer, eps):
         network, inputs, labels = linear_problem(classes=2)
