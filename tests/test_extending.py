@@ -25,7 +25,7 @@ def from_the_manual(name):
     return scope[name]
 
 
-@pytest.mark.parametrize("new", ["L4", pytest.param("Doubted", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("new", ["L4", pytest.param("Doubted", marks=[pytest.mark.slow, pytest.mark.longest])])
 def test_through_an_attack_the_callback_and_the_report(new):
     model, inputs, labels = linear_problem(classes=2, samples=16)
     lead, slope = model(inputs).detach().diff()[:, 0].abs(), model[1].weight.detach().diff(dim=0)

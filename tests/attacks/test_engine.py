@@ -133,6 +133,7 @@ def test_a_compiled_copy_that_fails_later_is_given_up_at_the_same_capacity(error
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_a_compiled_copy_gives_the_same_answer(model, digits):
     found = prepared(model, digits[0])
     eager, expected = found.coarse, PGD(0.1)(found, *digits)

@@ -311,6 +311,7 @@ def random_network(activation):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.longest
 def test_jumps_inside_a_network_are_no_defence(activation, relaxed):
     """As in k-winners-take-all (Xiao et al. 2020). The gradient is exact between the jumps, and blind to them."""
     model, inputs, labels = random_network(activation)

@@ -27,6 +27,7 @@ def test_audit_leaves_no_more_standing_than_autoattack(name, eps, autoattack, zo
     assert standing.reliable
 
 
+@pytest.mark.longest
 def test_audit_goes_on_where_short_runs_are_still_gaining(zoo, data_root):
     """Past the budget that this model was trained for, its loss has cliffs that a few steps do not reach.
 
@@ -52,6 +53,7 @@ def test_in_l2_on_a_thresholding_model_both_attacks_beat_autoattack(zoo, data_ro
     assert MinimumNorm()(model, *images).accuracy_at(1.5).count <= 50
 
 
+@pytest.mark.longest
 def test_more_effort_breaks_images_that_only_a_solver_was_known_to(zoo, data_root):
     """From the list of Zhang et al. (2022), on which AutoAttack breaks none."""
     images = MNIST(data_root).test_set.__getitems__([273, 2318, 3468, 4311, 8049, 9697])
@@ -79,6 +81,7 @@ def test_pgd_does_as_well_on_a_defence_as_when_it_is_told_the_trick(name, zoo, d
 
 
 @pytest.mark.parametrize("name", ["random noise", "thermometer", "look-up and ranks", "saw tooth"])
+@pytest.mark.longest
 def test_audit_leaves_no_more_than_a_targeted_attack_that_knows_the_trick(name, zoo, data_root):
     defence, model, inputs, labels = defended(name, zoo, data_root)
     result = Audit(8 / 255)(Defended(model, defence.forward), inputs, labels)
@@ -87,6 +90,7 @@ def test_audit_leaves_no_more_than_a_targeted_attack_that_knows_the_trick(name, 
 
 
 @pytest.mark.parametrize("name", ["mnist_conv_small_nat", "mnist_trades", "cifar10_resnet20"])
+@pytest.mark.longest
 def test_minimum_norm_fools_every_sample_in_eight_bits(name, zoo, data_root):
     model, (inputs, labels) = zoo_model(zoo, name), first(name, 50, data_root)
     saved = (255 * MinimumNorm(levels=256)(model, inputs, labels).adversarial).round().byte()

@@ -65,6 +65,7 @@ def test_steering_on_the_clips_own_frames_gives_the_models_logits(whisper, speec
     assert F.l1_loss(rough, after) < 0.5 * F.l1_loss(before, after)
 
 
+@pytest.mark.longest
 def test_the_saved_wav_makes_the_stock_generate_write_the_target(whisper, speech, capsys):
     root = cli("test", "--config=speech/whisper", f"--data.root={speech}", "--attacks.attack.enough_db=-30")
     audio, clean = (soundfile.read(path, dtype="float32")[0] for path in (only(root, "*.wav"), speech))

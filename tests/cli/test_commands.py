@@ -187,6 +187,7 @@ def test_every_recipe_runs_at_small_size(recipe, accelerator, checkpoint):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_demo_from_a_wheel_in_another_folder(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target=site", str(REPOSITORY)], check=True

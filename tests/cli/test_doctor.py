@@ -106,6 +106,7 @@ def test_the_command_names_a_gpu_and_times_it(short_visit, gpu, monkeypatch, cap
 
 
 @slow
+@pytest.mark.longest
 def test_verdicts_and_distances_on_a_gpu(on, gpu):
     assert set(statuses([*answers.verdicts(on("cuda:0")), *answers.distances(on("cuda:0"))]).values()) == {"ok"}
     assert gpu.replays > 0
@@ -149,6 +150,7 @@ def test_a_record_that_the_gather_repeats_is_a_mismatch(on, monkeypatch):
 
 
 @slow
+@pytest.mark.longest
 def test_the_whole_command_on_this_machine():
     output = finish(start("doctor"))
     for line in ("ok       verdicts: PGD", "ok       distances: MinimumNorm", "speed: ResNet-18", "ok       gather"):

@@ -87,6 +87,7 @@ def test_killed_training_ends_with_the_same_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_killed_extraction_pays_for_nothing_twice(checkpoint):
     Path("victim.ckpt").write_bytes(Path(checkpoint).read_bytes())
     recipe = ["--config=mnist/extraction", "--data=MNISTSample", "--trainer.max_epochs=40", "--model.budget=300"]
@@ -127,6 +128,7 @@ def wait_for(folder, pattern, process):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_an_attack_with_one_rank_of_two_killed_resumes_on_one_device(checkpoint):
     arguments = ["test", f"--ckpt_path={checkpoint}", *many_digits(3000)]
     process = start(

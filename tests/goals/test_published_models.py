@@ -23,6 +23,7 @@ def photos(count, side):
     return torch.stack([to_tensor(Image.open(path).convert("RGB").resize((side, side))) for path in paths])
 
 
+@pytest.mark.longest
 def test_the_manuals_own_goal_hides_every_object_from_a_detector():
     from transformers import AutoModelForObjectDetection
 

@@ -217,6 +217,7 @@ def test_a_transfer_that_was_cut_short_goes_on(checkpoint, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_a_transfer_on_two_devices_is_that_on_one(checkpoint):
     finish(start(*small_transfer(checkpoint, "--max_samples=21", "--devices=2", "--out=two")))
     main(small_transfer(checkpoint, "--max_samples=21", "--out=one"))
