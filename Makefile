@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= data
 
+# pip compiles nothing below, so Python has to keep the bytecode of the few modules that are used.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs gpu
 
 demo: .venv/.installed

@@ -136,6 +136,7 @@ def test_memory_that_each_capture_strands_is_seen(on, gpu, monkeypatch):
 
 
 @slow
+@pytest.mark.longest
 def test_a_record_that_the_gather_repeats_is_a_mismatch(on, monkeypatch):
     def with_padding(folder, read=AttackRecords.read):
         found = read(folder)

@@ -80,6 +80,7 @@ def last_weights(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_killed_training_ends_with_the_same_weights():
     command = ["fit", "--config=demo/victim", "--trainer.max_epochs=20", "--trainer.limit_train_batches=30"]
     for folder, _ in killed_runs(command, 7):
