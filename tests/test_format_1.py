@@ -65,6 +65,7 @@ def test_an_extraction_resumes_with_its_cache_and_its_rounds():
     assert Extraction.load_from_checkpoint(only("run", "last.ckpt")).queries == 40
 
 
+@pytest.mark.slow
 def test_adversarial_training_resumes_with_its_attacks():
     victim = Victim.load_from_checkpoint(LATER / "adversarial.ckpt")
     assert (victim.attack.eps, victim.attack.steps, victim.best_path.name) == (0.02, 1, "best.ckpt")

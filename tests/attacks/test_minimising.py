@@ -78,6 +78,7 @@ def test_carlini_wagner_needs_no_finish_to_come_close():
 @pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
 @pytest.mark.parametrize("box", ["projection", "clamp", "sigmoid"])
 @pytest.mark.parametrize("first_pixel", [0.5, 0.99], ids=["free", "at the bound"])
+@pytest.mark.slow
 def test_each_form_of_szegedy_comes_as_close_as_its_objectives_minimum(optimizer, box, first_pixel):
     """The objective is convex here, so SciPy finds its minimum. No success can be nearer than the boundary."""
     clean, weight, c = np.array([first_pixel, 0.2, 0.6]), np.array([30.0, 20.0, -10.0]), 8
@@ -96,6 +97,7 @@ def test_each_form_of_szegedy_comes_as_close_as_its_objectives_minimum(optimizer
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
+@pytest.mark.slow
 def test_szegedy_finds_a_c_that_fools_a_real_network_unaided(optimizer, model, digits):
     inputs, labels = (part[:6] for part in digits)
     result = Szegedy(optimizer=optimizer, finish=False)(model, inputs, labels, targets=(labels + 1) % 10)

@@ -73,6 +73,7 @@ def test_routes_are_searched_on_a_gpu(gpu):
     assert gpu.failed_captures == 0
 
 
+@pytest.mark.slow
 def test_a_first_exit_is_searched_though_later_ones_see_only_some_rows():
     model, inputs, labels = problem("argmax", 100)
 

@@ -161,6 +161,7 @@ def test_untargeted_and_failure():
 
 
 @pytest.mark.parametrize("together", [None, True])
+@pytest.mark.slow
 def test_a_clip_does_not_depend_on_its_batch_mates(together):
     attack, clips = SpeechAttack(start_db=-20, steps=60), [clip(0.3, 1), clip(0.7, 2), clip(0.45, 3)]
     batch = attack(PreparedRecogniser(recogniser(), together), clips, targets="AB")

@@ -99,6 +99,7 @@ def test_damping_scales_the_feed_forward_gradient_and_leaves_the_model_alone(tmp
     assert torch.equal(logits_and_gradient(model, clip(0.2))[1], gradient)
 
 
+@pytest.mark.slow
 def test_a_clip_does_not_depend_on_the_one_before(tmp_path):
     model, attack = (
         HubRecogniser(saved(tmp_path / "model", width=256)),

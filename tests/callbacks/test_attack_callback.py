@@ -61,6 +61,7 @@ def run(module, loaders, *callbacks, root=".", **options):
 
 
 @pytest.mark.parametrize("kind", [Victim, Theirs, lambda net: Theirs(torch.nn.Sequential(Normalize([0], [1]), net))])
+@pytest.mark.slow
 def test_a_quick_audit_of_a_module_is_as_quick_as_that_of_its_network(kind, model, digits):
     """It would be a thorough one if anything that the module does were taken for a defence."""
     attack, inputs, labels = Audit(0.05, effort=0.1), digits[0][:8], digits[1][:8]
@@ -106,6 +107,7 @@ def test_targets(target, model, digits):
         assert "test/minimum_norm/least_distortion" in board(tester.log_dir).Tags()["images"]
 
 
+@pytest.mark.slow
 def test_training_is_bit_identical_and_the_metric_can_be_monitored():
     def fitted(*callbacks):
         seed_everything(0)

@@ -13,6 +13,7 @@ from tests.tiny_speech import SYMBOLS, clip, recogniser, save
 TINY = ("--model.network=tests.tiny_speech.TinyCTC", f"--model.symbols={SYMBOLS}", "--data.root=clips")
 
 
+@pytest.mark.slow
 def test_bad_clips_are_named_and_the_others_kept(tmp_path, capsys):
     folder, model = tmp_path / "clips", recogniser()
     clips = {

@@ -66,6 +66,7 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(checkpoint):
     assert json.loads(only(root, "attack.json").read_text())["eps"] == 8 / 255
 
 
+@pytest.mark.slow
 def test_a_network_of_the_users_with_its_own_weights_and_normalisation(model, tmp_path, capsys):
     (tmp_path / "theirs.py").write_text(
         "from flashover.networks import LeNet\n"
@@ -147,18 +148,9 @@ def small_cifar(root):
     return [f"--data.root={root}"]
 
 
-HEAVY = ("cifar10", "demo/attacks", "szegedy", "carlini_wagner", "audit", "square", "apgd", "trades", "advexgan")
-
-
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * any(part in name for part in HEAVY))
-        for name in shipped()
-        if "speech" not in name
-    ],
-)
+@pytest.mark.parametrize("recipe", [name for name in shipped() if "speech" not in name])
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.slow
 def test_every_recipe_runs_at_small_size(recipe, accelerator, checkpoint):
     config = yaml.safe_load(shipped()[recipe].read_text(encoding="utf-8"))
     data = small_cifar("data") if recipe.startswith("cifar10") else ["--data=MNISTSample"]
@@ -215,6 +207,7 @@ def test_a_recipe_and_a_checkpoint_together_and_another_classifier(checkpoint, c
     assert accuracies[0] == accuracies[1] > 0.9 > accuracies[2]
 
 
+@pytest.mark.slow
 def test_choosing_another_optimizer_brings_none_of_the_defaults_settings():
     root = cli("fit", "--model.network=FCNet", "--data=MNISTSample", "--model.optimizer=SGD", *TINY)
     assert torch.load(only(root, "last.ckpt"))["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0

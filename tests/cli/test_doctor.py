@@ -88,6 +88,7 @@ def test_a_weaker_search_shows_in_the_verdicts_and_the_distances(on, plant, monk
     assert statuses(answers.distances(on("cpu", 32))) == {"distances: MinimumNorm": "MISMATCH"}
 
 
+@pytest.mark.slow
 def test_half_precision_and_graphs_on_a_gpu(on, gpu):
     work = on("cuda:0", 4)
     assert statuses(answers.precision(work)) == {"float32": "ok", "half precision": "ok"}

@@ -233,6 +233,7 @@ def slurm(monkeypatch, checkpoint):
 LENET = "--model.network=LeNet", "--model.network.input_shape=[1,28,28]", "--data=MNISTSample"
 
 
+@pytest.mark.slow
 def test_under_slurm_a_test_uses_the_weights_that_it_was_given(slurm, model, capsys):
     torch.save(model.state_dict(), "weights.pt")
     for source, right in ((["--model.weights=weights.pt", *LENET], True), (["--ckpt_path=run/hpc_ckpt_1.ckpt"], False)):
@@ -243,6 +244,7 @@ def test_under_slurm_a_test_uses_the_weights_that_it_was_given(slurm, model, cap
 
 
 @pytest.mark.parametrize(("restarts", "epoch"), [(0, 0), (1, 4)])
+@pytest.mark.slow
 def test_under_slurm_only_a_requeued_fit_resumes(restarts, epoch, slurm, monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
     cli(

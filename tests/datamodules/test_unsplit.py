@@ -82,6 +82,7 @@ def test_loaders_taken_by_hand_do_not_overlap_and_nothing_left_is_refused(kind):
         source.test_dataloader()
 
 
+@pytest.mark.slow
 def test_fit_then_test_on_the_command_line():
     own = "--data=Arrays", f"--data.root={save(Arrays, 'own')}"
     shape = "--model.network=FCNet", "--model.network.input_shape=[1,4,4]"

@@ -75,6 +75,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_only_its_own_records_are_used_again(change, evaluate, problem):
     evaluate(cut=True)
     options = CHANGES[change][0](*problem[:2])

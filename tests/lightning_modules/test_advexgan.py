@@ -90,6 +90,7 @@ def test_the_published_loss_and_generator():
 
 
 @pytest.mark.parametrize(("mode", "classifier_steps"), [("frozen", 0), ("joint", 3), ("adversarial", 6)])
+@pytest.mark.slow
 def test_modes_and_that_testing_trains_nothing(mode, classifier_steps):
     module = gan(network=ResNet8((1, 28, 28), width=4), mode=mode)
     fit = trainer(max_epochs=1, limit_train_batches=3, limit_val_batches=0, limit_test_batches=1)
@@ -162,6 +163,7 @@ def test_collapse_is_a_failed_attack(collapsed, model, digits):
     assert metrics["test/audit_accuracy"] == 0
 
 
+@pytest.mark.slow
 def test_the_transfer_matrix(generator, collapsed, checkpoint, model, digits, capsys):
     sources = [f"gan={generator}", f"dead={collapsed}", f"self={checkpoint}"]
     main(

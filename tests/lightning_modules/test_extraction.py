@@ -84,6 +84,7 @@ def raises(_):
         *((f, False) for f in (raises, lambda p: p * torch.nan, torch.log, lambda p: p[:, :4], lambda p: "busy")),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_victim_loses_no_answer(failure, resume, model):
     victim, last = Counting(model, 125, failure), LastCheckpoint()
     with pytest.raises(InputError, match="125 answers so far are kept"):
@@ -220,7 +221,8 @@ def test_hidden_probabilities_are_bounds_and_not_values(kind):
     assert perfect < 1e-3 * shuffled
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "top_k")) for kind in KINDS])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_kind_of_answer_teaches(kind, checkpoint):
     last = LastCheckpoint()
     module, fit = extract(
@@ -272,6 +274,7 @@ def test_only_a_share_of_each_batch_is_varied(model):
 
 
 @pytest.mark.parametrize("adjustment", [0, 0.75])
+@pytest.mark.slow
 def test_logit_adjustment_leaves_that_share_of_the_pools_leaning_out_of_the_student(adjustment, digits):
     leaning = torch.linspace(-2, 2, 10)
     settings = {"selection": "random", "held_out": 0.1, "logit_adjustment": adjustment, "epochs": 8}

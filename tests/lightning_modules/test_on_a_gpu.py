@@ -47,6 +47,7 @@ def test_the_callback_gives_the_exact_figure(options, on_card):
     assert only(".", "examples.png")
 
 
+@pytest.mark.slow
 def test_exported_pngs_reach_their_targets_on_the_host(model, digits, on_card):
     callback = AttackCallback(PGD(102 / 255, steps=12), target="random", export_png=True, max_samples=4)
     on_card(callback).test(Theirs(model), loader(*digits), verbose=False)
@@ -82,6 +83,7 @@ def test_adversarial_training_takes_the_steps_that_it_takes_on_the_host(trades, 
 
 
 @pytest.mark.parametrize(("mode", "target"), [("frozen", None), ("adversarial", "random")])
+@pytest.mark.slow
 def test_advexgan_trains_and_is_audited(mode, target, model, on_card):
     generator = ConditionalGenerator((1, 28, 28), width=4)
     before = [parameter.detach().clone() for parameter in generator.parameters()]
@@ -100,6 +102,7 @@ def test_advexgan_trains_and_is_audited(mode, target, model, on_card):
 @pytest.mark.parametrize(
     "settings", [{"selection": "uncertain"}, {"selection": "confident", "fit_head": True, "align": True}]
 )
+@pytest.mark.slow
 def test_extraction_asks_about_the_hosts_floats_and_measures_the_copy(settings, checkpoint, model, on_card):
     asked, last, data = [], LastCheckpoint(), Few(batch_size=16)
 

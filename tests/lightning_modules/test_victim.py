@@ -65,6 +65,7 @@ class Terminates(Callback):
 
 
 @pytest.mark.parametrize("step", [2, 4, 6])
+@pytest.mark.slow
 def test_sigterm_saves_and_resuming_reaches_the_same_weights(step):
     def fit(*callbacks, seed=0, **options):
         seed_everything(seed)

@@ -242,6 +242,7 @@ def test_a_class_that_has_moved_is_found_by_its_kind_and_name():
 
 
 @pytest.mark.parametrize("run", RELEASED)
+@pytest.mark.slow
 def test_what_release_0_2_described_is_still_built(run):
     stored = RELEASED[run]
     torch.save({"pytorch-lightning_version": "2.6.0", "flashover": stored}, "old.ckpt")

@@ -14,6 +14,7 @@ def problem(classes=2, shape=(1, 4, 4)):
 
 
 @pytest.mark.parametrize(("norm", "slack"), [("l2", 1.1), ("linf", 1.2)])
+@pytest.mark.slow
 def test_classes_alone_lead_to_the_closed_form(norm, slack):
     model, ask, inputs, labels = problem()
     result = LabelOnly(norm, max_queries=600)(ask, inputs, labels)
