@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= data
+# On a single core, a worker would only repeat the imports.
+WORKERS ?= $(if $(filter 1,$(shell env -u OMP_NUM_THREADS nproc 2>/dev/null)),0,auto)
 
 # pip compiles nothing below, so Python has to keep the bytecode of the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +14,7 @@ demo: .venv/.installed
 
 # A process for each core gets more done than a thread for each, on networks this small.
 test: .venv/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=$(WORKERS) --maxprocesses=4 --dist=worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

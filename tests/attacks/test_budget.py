@@ -55,6 +55,7 @@ def test_two_classes_fall_just_past_the_optimum(make, slack, norm, targeted):
 
 @pytest.mark.parametrize("shape", [(37,), (5, 6), (3, 7, 5), (2, 3, 4, 4)])
 @pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.slow
 def test_square_takes_any_shape_and_no_gradient(shape, norm):
     model, inputs, labels = linear_problem(classes=2, samples=8, shape=shape)
     eps = 2 * float(exact_distances(model, inputs, labels, norm).max())
@@ -83,6 +84,7 @@ def test_broken_samples_leave_early(model, digits):
 
 @pytest.mark.parametrize("eps", [0.01, 0.03, 0.1])
 @pytest.mark.parametrize("make", [partial(Audit, effort=0.1), lambda eps, norm: PGD(eps, norm, 1, 2 * eps, 1, False)])
+@pytest.mark.slow
 def test_rounding_loses_no_example_of_a_large_input_at_a_small_budget(make, eps):
     """Halving a step leaves half of the values on a tie, and all of those may round outward."""
     generator = torch.Generator().manual_seed(0)

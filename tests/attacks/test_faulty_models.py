@@ -100,7 +100,7 @@ def wrapped(forward, model):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("name", slow_except(HIDING, "rounds", "leaves PyTorch", "no_grad", "lying hook", "ranks"))
+@pytest.mark.parametrize("name", slow_except(HIDING, "rounds", "ranks"))
 def test_a_surrogate_gives_the_closed_form(name, problem):
     (forward, word), (model, inputs, labels, exact, eps) = HIDING[name], problem
     prepared = PreparedModel(wrapped(forward, model))
@@ -259,6 +259,7 @@ def test_steps_too_short_for_the_budget_are_made_up_for(problem):
     assert "could not reach" in result.notes[0]
 
 
+@pytest.mark.slow
 def test_a_walk_that_hovers_on_a_ridge_leaves_no_loose_distance():
     """Twenty untrained layers fold the boundary finely. Random search is slow there, but no ridge stops it."""
     layers = [layer for _ in range(20) for layer in (nn.Linear(64, 64), nn.BatchNorm1d(64, momentum=1), nn.ReLU())]

@@ -46,7 +46,7 @@ def problem(chooser, samples):
     return model, 0.1 + 0.8 * torch.rand(samples, 2 * WIDTH), torch.zeros(samples, dtype=torch.long)
 
 
-@pytest.mark.parametrize("chooser", slow_except(CHOOSERS, "topk", "threshold"))
+@pytest.mark.parametrize("chooser", slow_except(CHOOSERS, "topk"))
 def test_audit_finds_the_weak_expert(chooser):
     model, inputs, labels = problem(chooser, 100)
     exact, result = model.distances(inputs), Audit(EPS)(model, inputs, labels)
@@ -56,6 +56,7 @@ def test_audit_finds_the_weak_expert(chooser):
 
 
 @pytest.mark.parametrize(("chooser", "levels"), [("topk", None), ("softmax", None), ("threshold", 4096)])
+@pytest.mark.slow
 def test_the_smallest_perturbation_goes_by_the_weak_expert(chooser, levels):
     model, inputs, labels = problem(chooser, 30)
     inputs = (inputs * 4095).round() / 4095

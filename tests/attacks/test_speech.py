@@ -127,6 +127,7 @@ def heard(model, waveform, decoder=decoding.greedy, *more):
         {"loss": "carlini_wagner", "alignment": "dense", "ctc_steps": 0},
     ],
 )
+@pytest.mark.slow
 def test_the_sixteen_bit_audio_decodes_to_the_target(settings):
     model, clean = recogniser(), clip(0.4)
     (result,) = SpeechAttack(start_db=-20, steps=200, **settings)(model, [clean], targets=" a  bb")

@@ -30,6 +30,7 @@ from tests.support import (
     only,
     rows,
     same_weights,
+    slow_except,
     start,
     trainer,
 )
@@ -88,7 +89,7 @@ def test_records_and_metrics_are_the_exact_ones():
     assert events.Scalars("test/pgd/samples")[0].value == 48
 
 
-@pytest.mark.parametrize("target", [3, "random", "least_likely", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", slow_except([3, "random", "least_likely", "all"], "random"))
 def test_targets(target, model, digits):
     inputs, labels = (part[:20] for part in digits)
     callback = AttackCallback(MinimumNorm(effort=0.3), target=target)

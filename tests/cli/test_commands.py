@@ -24,6 +24,7 @@ def test_help_and_version_import_no_torch():
     assert output.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_enough_to_test_and_the_command_line_wins(capsys):
     last = only(cli("fit", "--config", "demo/victim", "--data.eval_batch_size=30", *TINY), "last.ckpt")
     cli("test", "--ckpt_path", last, root="alone")
@@ -121,6 +122,7 @@ def test_a_network_of_the_users_with_its_own_weights_and_normalisation(model, tm
         ("test --ckpt_path CKPT --attacks+=PGD", "eps"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_ends_in_a_short_message(arguments, cause, checkpoint, capsys):
     Path("broken.yaml").write_text("model: [")
     for key in ("data", "model", "trainer", "ckpt_path"):

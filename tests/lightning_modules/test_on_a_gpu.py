@@ -38,6 +38,7 @@ def test_pixels_become_the_same_floats_as_on_the_host(gpu):
 
 
 @pytest.mark.parametrize("options", [{}, {"mean": [0.0], "std": [1.0]}])
+@pytest.mark.slow
 def test_the_callback_gives_the_exact_figure(options, on_card):
     model, inputs, labels = linear_problem(classes=2)
     callback = AttackCallback(PGD(midway(exact_distances(model, inputs, labels, "linf"), 10), steps=12), **options)

@@ -50,6 +50,7 @@ def test_the_fewest_changes_are_found(norm, levels):
     assert torch.equal(result.distance, (changed.any(1) if norm == "l0" else changed).flatten(1).sum(1).float())
 
 
+@pytest.mark.slow
 def test_an_audit_in_l0_breaks_exactly_what_can_be_broken():
     model, inputs, lead, gains, _ = problem()
     exact = fewest(gains.sum(1), lead)
